@@ -1,0 +1,1 @@
+"""The simulation studies and timings that the docs quote. Run `python -m benchmarks --help`."""

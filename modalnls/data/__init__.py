@@ -1,0 +1,1 @@
+"""From tables and formulas to checked arrays. pandas and patsy stop here."""

@@ -1,0 +1,158 @@
+"""A response and columns given as arrays, lists or pandas objects."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from modalnls._typing import Floats, Mask
+from modalnls.data.columns import as_numbers
+from modalnls.data.dataset import (
+    ColumnGroup,
+    Dataset,
+    Rows,
+    as_series,
+    as_table,
+    constant_columns,
+    dummy_levels,
+    read_weights,
+    require_finite,
+    usable_rows,
+)
+from modalnls.exceptions import listing
+
+
+def is_pandas(values: Any) -> bool:
+    """Say whether `values` carries an index."""
+    return isinstance(values, pd.Series | pd.DataFrame)
+
+
+def read_arrays(endog: Any, exog: Any, weights: Any, missing: str, name: str = "exog") -> Dataset:
+    """Check and convert `endog` and `exog`. A float64 `exog` with no gaps is not copied."""
+    response = as_series(endog, "endog")
+    table = as_table(exog, name)
+    if len(response) != len(table):
+        raise ValueError(f"endog has {len(response)} rows, but {name} has {len(table)}.")
+    if is_pandas(endog) and is_pandas(exog) and not response.index.equals(table.index):
+        raise ValueError(
+            f"The indexes of endog and {name} differ. Align them, or pass arrays to pair the "
+            "rows by position."
+        )
+    if not table.shape[1]:
+        raise ValueError(f"{name} has no columns.")
+    index = table.index if is_pandas(exog) else response.index
+    named = has_names(exog)
+    columns = column_names(table, named)
+    y, X = as_numbers(response).copy(), numeric_matrix(table, columns)
+    labelled = is_pandas(endog) or is_pandas(exog)
+    source = table.copy(deep=False) if named else None
+    precision = read_weights(Rows(index, np.ones(len(y), dtype=bool), labelled, source), weights)
+    gaps = {str(response.name): np.isnan(y), **missing_cells(X, columns)}
+    rows = Rows(index, usable_rows(index, gaps, precision, missing), labelled, source)
+    if not rows.used.all():
+        y, X = y[rows.used], X[rows.used]
+    require_finite(y, [str(response.name)], rows.labels)
+    require_finite(X, columns, rows.labels)
+    if not named:
+        columns = _default_names(X)
+    return Dataset(
+        y,
+        X,
+        None if precision is None else precision[rows.used],
+        "y" if response.name == "endog" else str(response.name),
+        columns,
+        [ColumnGroup(name, range(j, j + 1), frozenset([name])) for j, name in enumerate(columns)],
+        dummy_levels(X, columns),
+        rows,
+        ColumnEncoder(columns, named),
+        pd.DataFrame(X, index=rows.labels, columns=columns, copy=False),
+    )
+
+
+def has_names(exog: Any) -> bool:
+    """Say whether the user named the columns."""
+    return isinstance(exog, pd.DataFrame | dict) or (is_pandas(exog) and exog.name is not None)
+
+
+def column_names(table: pd.DataFrame, named: bool) -> list[str]:
+    """Return the columns' names as text, or x1, x2, ... if they have none."""
+    if not named:
+        return [f"x{j + 1}" for j in range(table.shape[1])]
+    names = [_as_name(label) for label in table.columns]
+    if len(set(names)) < len(names):
+        repeated = {name for name in names if names.count(name) > 1}
+        raise ValueError(f"More than one column is named {listing(map(repr, sorted(repeated)))}.")
+    return names
+
+
+def _as_name(label: Any) -> str:
+    if isinstance(label, tuple):
+        return "_".join(str(part) for part in label if part != "")
+    # In a hypothesis such as "0 = 1", a name that is a number could not be told from one.
+    return f"x{label}" if isinstance(label, int | np.integer) else str(label)
+
+
+def _default_names(X: Floats) -> list[str]:
+    """Name the columns as statsmodels does: const, x1, x2, ..."""
+    constant = np.flatnonzero(constant_columns(X) & (X[0] != 0))[:1]
+    names = [f"x{j + 1}" for j in range(X.shape[1] - len(constant))]
+    for j in constant:
+        names.insert(j, "const")
+    return names
+
+
+def numeric_matrix(table: pd.DataFrame, names: list[str]) -> Floats:
+    """Return the table as float64, with NaN where values are missing."""
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in table.dtypes):
+        return table.to_numpy(dtype=float)
+    return np.column_stack([as_numbers(table.iloc[:, j].rename(n)) for j, n in enumerate(names)])
+
+
+def missing_cells(X: Floats, names: list[str]) -> dict[str, Mask]:
+    """Mark the gaps of each column that has any."""
+    if not len(X) or not np.isnan(X.min()):
+        return {}
+    return {names[j]: np.isnan(X[:, j]) for j in np.flatnonzero(np.isnan(X.min(axis=0)))}
+
+
+@dataclass(frozen=True)
+class ColumnEncoder:
+    """Picks the model's columns from new data: by name where both have names, else by position."""
+
+    columns: list[str]
+    named: bool
+
+    def encode(self, data: Any) -> tuple[Floats, Rows]:
+        """Return X for the complete rows of `data`, and which those are."""
+        if isinstance(data, pd.Series) and set(self.columns) <= set(map(_as_name, data.index)):
+            data = data.to_frame().T
+        if np.isscalar(data):
+            data = [data]
+        table = as_table(as_mapping(data), "exog")
+        labels = list(map(_as_name, table.columns))
+        tabular = isinstance(data, pd.DataFrame | dict)
+        if tabular and (self.named or set(self.columns) <= set(labels)):
+            if absent := [name for name in self.columns if name not in labels]:
+                raise ValueError(f"The new data lacks the column {listing(map(repr, absent))}.")
+            wanted = [label in self.columns for label in labels]
+            table = table.loc[:, wanted]
+            table = table.set_axis(column_names(table, True), axis=1)[self.columns]
+        elif not tabular and np.ndim(data) == 1 and len(self.columns) > 1:
+            table = table.T.reset_index(drop=True)
+        if table.shape[1] != len(self.columns):
+            raise ValueError(
+                f"The new data has {table.shape[1]} columns, but the model has {len(self.columns)}."
+            )
+        X = numeric_matrix(table, self.columns)
+        rows = Rows(table.index, ~np.isnan(X).any(axis=1), tabular or is_pandas(data), table)
+        X = X if rows.used.all() else X[rows.used]
+        require_finite(X, self.columns, rows.labels)
+        return X, rows
+
+
+def as_mapping(data: Any) -> Any:
+    """Let a dict of single values stand for one row."""
+    if isinstance(data, dict) and all(np.ndim(value) == 0 for value in data.values()):
+        return {name: [value] for name, value in data.items()}
+    return data

@@ -1,0 +1,155 @@
+"""The parameters by name: their starts, their bounds, and the terms that they form."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from modalnls._typing import Floats, Indices, Mask
+from modalnls.data.dataset import Dataset, constant_columns
+from modalnls.exceptions import listing, unknown
+from modalnls.functions.base import Parameter
+
+
+class Term(NamedTuple):
+    """Parameters that belong together, such as a factor's dummies."""
+
+    name: str
+    positions: Indices
+    factors: frozenset[str] = frozenset()
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The parameters' names, and the terms that cover them."""
+
+    names: list[str]
+    terms: list[Term]
+
+    @classmethod
+    def of(cls, parameters: list[Parameter], data: Dataset) -> "Layout":
+        """Group the parameters as their columns are grouped; any other stands alone."""
+        names = [parameter.name for parameter in parameters]
+        if not names:
+            raise ValueError("The model has no parameters. Name them in `start`.")
+        if len(set(names)) < len(names):
+            repeated = sorted({name for name in names if names.count(name) > 1})
+            raise ValueError(f"More than one parameter is named {listing(map(repr, repeated))}.")
+        owner = {p.column: j for j, p in enumerate(parameters) if p.column is not None}
+        terms = [Term(p.name, np.array([j])) for j, p in enumerate(parameters) if p.column is None]
+        for name, columns, factors, aliases in data.groups:
+            if positions := [owner[column] for column in columns if column in owner]:
+                terms.append(Term(name, np.array(positions), factors, aliases))
+        return cls(names, sorted(terms, key=lambda term: term.positions[0]))
+
+    def restricted(self, kept: Indices) -> "Layout":
+        """Keep the parameters at `kept`."""
+        parts = [(term, np.flatnonzero(np.isin(kept, term.positions))) for term in self.terms]
+        terms = [term._replace(positions=positions) for term, positions in parts if len(positions)]
+        return Layout([self.names[j] for j in kept], terms)
+
+    def mask(self, names: Any, argument: str) -> Mask:
+        """Mark the parameters that a list of parameter or term names covers."""
+        if isinstance(names, str):
+            names = [names]
+        if not isinstance(names, Iterable):
+            raise TypeError(f"{argument} must be a list of names, not {names!r}.")
+        chosen = np.zeros(len(self.names), dtype=bool)
+        for name in names:
+            chosen[self.positions(name, argument)] = True
+        return chosen
+
+    def positions(self, name: Any, argument: str) -> Indices:
+        """Return the parameters that one parameter's, term's or variable's name covers."""
+        if not isinstance(name, str):
+            raise TypeError(f"{argument} takes names, such as {self.names[-1]!r}, not {name!r}.")
+        if name in self.names:
+            return np.array([self.names.index(name)])
+        found = [term.positions for term in self.terms if term.name == name]
+        found = found or [term.positions for term in self.terms if name in term.aliases]
+        if not found:
+            known = dict.fromkeys([*(term.name for term in self.terms), *self.names])
+            raise ValueError(unknown(f"name in {argument}:", name, known))
+        return np.concatenate(found)
+
+    def vector(self, values: Any, argument: str, default: Floats | None = None) -> Floats:
+        """Read a sequence in order, or a dict or Series by name, with `default` for the rest."""
+        if (named := by_name(values, argument)) is not None:
+            vector = np.full(len(self.names), np.nan) if default is None else default.copy()
+            for name, value in named.items():
+                if name not in self.names:
+                    raise ValueError(unknown(f"parameter in {argument}:", name, self.names))
+                vector[self.names.index(name)] = value
+            if absent := [
+                n for n, value in zip(self.names, vector, strict=True) if np.isnan(value)
+            ]:
+                raise ValueError(f"{argument} lacks a value for {listing(map(repr, absent))}.")
+            return vector
+        vector = finite_numbers(values, argument)
+        if len(vector) != len(self.names):
+            raise ValueError(
+                f"{argument} has {len(vector)} values, but there are {len(self.names)} "
+                f"parameters: {listing(self.names)}."
+            )
+        return vector
+
+    def bounds(self, bounds: Any) -> tuple[Floats, Floats] | None:
+        """Read `{name: (low, high)}`."""
+        if bounds is None:
+            return None
+        if not isinstance(bounds, Mapping):
+            raise TypeError("bounds must be a dict such as {'b': (0, None)}, matched by name.")
+        lower, upper = np.full(len(self.names), -np.inf), np.full(len(self.names), np.inf)
+        for name, pair in bounds.items():
+            positions = self.positions(name, "bounds")
+            try:
+                low, high = pair
+                low, high = (
+                    float(-np.inf if low is None else low),
+                    float(np.inf if high is None else high),
+                )
+            except (TypeError, ValueError, OverflowError):
+                raise ValueError(
+                    f"The bounds of {name!r} must be (low, high), not {pair!r}."
+                ) from None
+            if not low < high:
+                raise ValueError(f"The lower bound of {name!r} must be below its upper bound.")
+            lower[positions], upper[positions] = low, high
+        return (lower, upper) if bounds else None
+
+
+def by_name(values: Any, argument: str) -> dict[str, float] | None:
+    """Return a dict's or a labelled Series' numbers by name; None for a plain sequence."""
+    labelled = isinstance(values, pd.Series) and all(isinstance(key, str) for key in values.index)
+    if not (labelled or isinstance(values, Mapping)):
+        return None
+    named = {}
+    for name, value in values.items():
+        if not isinstance(name, str):
+            raise TypeError(f"The keys of {argument} must be names, not {name!r}.")
+        number = finite_numbers(value, f"{argument}[{name!r}]")
+        if len(number) != 1:
+            raise ValueError(f"{argument}[{name!r}] must be one number.")
+        named[name] = float(number[0])
+    return named
+
+
+def finite_numbers(values: Any, argument: str) -> Floats:
+    """Read a number or a flat sequence of them."""
+    try:
+        array = np.atleast_1d(np.asarray(values))
+        numbers = array.astype(float) if array.dtype.kind in "fiubO" else np.array([np.nan])
+    except (TypeError, ValueError, OverflowError):
+        numbers = np.array([np.nan])
+    if numbers.ndim != 1 or not np.isfinite(numbers).all():
+        raise ValueError(f"{argument} must hold finite numbers, not {values!r}.")
+    return numbers
+
+
+def penalized_by_default(parameters: list[Parameter], X: Floats) -> Mask:
+    """Mark the parameters that belong to a column that varies."""
+    constant = constant_columns(X)
+    return np.array([p.column is not None and not constant[p.column] for p in parameters])

@@ -1,0 +1,202 @@
+"""What the names in a formula stand for: columns first, then the caller's variables."""
+
+import ast
+import builtins
+import keyword
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import patsy
+import patsy.builtins
+
+from modalnls._typing import Mask
+from modalnls.data.columns import as_labels, as_numbers, as_variable, is_missing
+from modalnls.data.dataset import Rows, column_of
+from modalnls.data.syntax import normalize, rename
+from modalnls.exceptions import FormulaError, listing, unknown
+from modalnls.functions.expression import FUNCTIONS
+
+PROVIDED: dict[str, Any] = {
+    **{name: operation.apply for name, operation in FUNCTIONS.items()},
+    **{name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__},
+    "np": np,
+    "numpy": np,
+    "pi": np.pi,
+}
+_ALIAS = re.compile(r"_column_(number|label|any)_(\d+)_")
+
+
+class Scope:
+    """Gives each column that a formula uses a safe alias, and supplies the values by alias.
+
+    Attributes
+    ----------
+    sources : dict
+        The columns in use, by name.
+    outside : dict
+        The caller's constants and functions that the formula uses.
+    """
+
+    def __init__(self, table: pd.DataFrame, namespace: Mapping[str, Any]) -> None:
+        self._table, self._namespace = table, namespace
+        self._labels = {normalize(str(label)): label for label in table.columns}
+        self._aliases: dict[str, tuple[str, str]] = {}
+        self.sources: dict[str, pd.Series] = {}
+        self.outside: dict[str, Any] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._labels
+
+    def alias(self, name: str, kind: str) -> str:
+        """Register a column, to be read as a "number", a "label", or by "any" type it has."""
+        if name not in self.sources:
+            self.sources[name] = column_of(self._table, self._labels[name]).rename(name)
+        alias = f"_column_{kind}_{list(self.sources).index(name)}_"
+        self._aliases[alias] = name, kind
+        return alias
+
+    def translate(self, code: str, kind: str = "any") -> tuple[str, list[str]]:
+        """Return Python code with aliases for its columns, and those columns' names."""
+        found = []
+
+        def substitute(name: str, quoted: bool, as_factor: bool) -> str | None:
+            if name not in self and not self._adopt(name):
+                if quoted:
+                    raise self.unknown(name, code)
+                return None
+            found.append(name)
+            return self.alias(name, "label" if as_factor else kind)
+
+        translated = rename(code, substitute).strip()
+        try:
+            nodes = list(ast.walk(ast.parse(translated, mode="eval")))
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            raise FormulaError(f"Cannot read {code!r}.{self._quoting_hint(code)}") from None
+        if any(isinstance(node, ast.BitXor) for node in nodes):
+            raise FormulaError(f"'^' in {code!r} is not a power in Python. Write '**'.")
+        names = [node for node in nodes if isinstance(node, ast.Name)]
+        local = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+        local |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+        for name in {node.id for node in names} - local - set(self._aliases):
+            self._resolve(name, code)
+        return translated, found
+
+    def _adopt(self, name: str) -> bool:
+        """Take a caller's vector with one value a row as a column."""
+        value = self._namespace.get(name)
+        if not isinstance(value, np.ndarray | pd.Series) or value.shape != (len(self._table),):
+            return False
+        rows = Rows(self._table.index, np.ones(len(value), dtype=bool), True)
+        self.sources[name] = rows.align(value, name).rename(name)
+        self._labels[name] = name
+        return True
+
+    def _resolve(self, name: str, code: str) -> None:
+        value = self._namespace.get(name)
+        # A caller's `C`, `I` or math.log must not displace what formulas mean by them.
+        own = name in PROVIDED and (
+            value is PROVIDED[name]
+            or name in patsy.builtins.__all__
+            or not callable(value)
+            or getattr(value, "__module__", None) == "math"
+        )
+        if name in self._namespace and not own:
+            self.outside[name] = value
+        elif name not in PROVIDED and not (hasattr(builtins, name) and code.strip() != name):
+            raise self.unknown(name, code)
+
+    def unknown(self, name: str, code: str, others: tuple[str, ...] = ()) -> FormulaError:
+        """The error for a name that is neither a column nor one of `others`."""
+        return FormulaError(
+            unknown("name", name, [*self._labels, *others]) + self._quoting_hint(code)
+        )
+
+    def _quoting_hint(self, code: str) -> str:
+        squeezed = code.replace(" ", "")
+        for label in self._labels:
+            if label.strip() and not label.isidentifier() and label.replace(" ", "") in squeezed:
+                return f" Put the column's name in backticks: `{label}`."
+        return ""
+
+    def release(self) -> None:
+        """Let go of the caller's variables and the unused columns, once all names are known."""
+        self._namespace, self._table = {}, pd.DataFrame()
+
+    @property
+    def environment(self) -> patsy.EvalEnvironment:
+        """Where patsy evaluates terms."""
+        return patsy.EvalEnvironment([self.outside, PROVIDED])
+
+    def gaps(self) -> dict[str, Mask]:
+        """Mark each source column's missing values."""
+        return {name: is_missing(column) for name, column in self.sources.items()}
+
+    def training_values(self, used: Mask) -> pd.DataFrame:
+        """Return the used rows by alias, and fix how each column is read from now on."""
+        values = {}
+        for alias, (name, kind) in self._aliases.items():
+            source = self.sources[name]
+            column = source[used]
+            if kind == "label":
+                values[alias] = as_labels(column, whole=bool(source.isna().any()))
+            else:
+                values[alias] = as_numbers(column) if kind == "number" else as_variable(column)
+            if kind == "any":
+                numeric = isinstance(values[alias], np.ndarray) and values[alias].dtype == float
+                self._aliases[alias] = name, "number" if numeric else "label"
+        return _frame(values, int(used.sum()))
+
+    def new_values(self, table: pd.DataFrame, names: list[str]) -> tuple[pd.DataFrame, Mask]:
+        """Return the complete rows of the columns `names` by alias, and which rows those are."""
+        labels = {normalize(str(label)): label for label in table.columns}
+        if absent := [name for name in names if name not in labels]:
+            raise ValueError(f"The new data lacks the column {listing(map(repr, absent))}.")
+        columns = {name: column_of(table, labels[name]) for name in names}
+        used = np.ones(len(table), dtype=bool)
+        for column in columns.values():
+            used &= ~is_missing(column)
+        values = {}
+        for alias, (name, kind) in self._aliases.items():
+            if name in columns:
+                column = columns[name][used]
+                values[alias] = (
+                    as_numbers(column) if kind == "number" else np.asarray(as_labels(column))
+                )
+        return _frame(values, int(used.sum())), used
+
+    def is_factor(self, name: str) -> bool:
+        """Say whether the formula reads this column as labels anywhere."""
+        return (name, "label") in self._aliases.values()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Report any failure of the user's terms as a FormulaError in the user's names."""
+        try:
+            with np.errstate(all="ignore"), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                yield
+        except FormulaError:
+            raise
+        except Exception as error:
+            message = getattr(error, "message", None) or f"{type(error).__name__}: {error}"
+            names = list(self.sources)
+            message = _ALIAS.sub(lambda match: names[int(match[2])], str(message))
+            origin = getattr(error, "origin", None)
+            place = f"\n{origin.caretize(indent=4)}" if isinstance(origin, patsy.Origin) else ""
+            raise FormulaError(f"Cannot evaluate the formula: {message}{place}") from error
+
+
+def _frame(values: dict[str, Any], length: int) -> pd.DataFrame:
+    # An explicit dtype keeps pandas from turning text into a string type that patsy cannot read.
+    series = {alias: pd.Series(v, dtype=v.dtype, copy=False) for alias, v in values.items()}
+    return pd.DataFrame(series, index=pd.RangeIndex(length), copy=False)
+
+
+def is_reserved(name: str) -> bool:
+    """Say whether Python's grammar, or the formula language, claims this name."""
+    return keyword.iskeyword(name) or name in ("pi", "np", "numpy")

@@ -1,0 +1,103 @@
+"""The text of a formula: its limits, its parts, and the names in it."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+from modalnls.exceptions import FormulaError
+
+MAX_LENGTH = 20_000
+MAX_NESTING = 30
+
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_QUOTED = re.compile(rf"{_STRING}|`(?P<ticked>[^`]*)`")
+_TOKEN = re.compile(
+    r"""(?<![\w.])Q\s*\(\s*(?P<quote>['"])(?P<quoted>(?:[^\\]|\\.)*?)(?P=quote)\s*\)"""
+    rf"|{_STRING}|\.?\d[\w.]*|\.\s*\w+|(?P<name>[^\W\d]\w*)"
+)
+_NOT_A_VARIABLE = re.compile(r"\s*(\(|=(?!=))")
+_FACTOR_OPENING = re.compile(r"(?<![\w.])C\s*\(\s*$")
+_FACTOR_CLOSING = re.compile(r"\s*[,)]")
+_BLOCK = re.compile(r"\s*([^\W\d]\w*)\s*(?::(.*))?", re.DOTALL)
+
+
+def normalize(name: str) -> str:
+    """Give accented letters one spelling, since files and keyboards differ."""
+    return unicodedata.normalize("NFC", name)
+
+
+def split_formula(formula: object) -> tuple[str, str]:
+    """Check the limits and return both sides, with `a name` rewritten as Q('a name')."""
+    text = prepare(formula)
+    sides = [position for position, depth, mark in _marks(text) if mark == "~" and not depth]
+    if len(sides) != 1:
+        raise FormulaError("A formula needs exactly one '~', as in 'y ~ x1 + x2'.")
+    left, right = text[: sides[0]].strip(), text[sides[0] + 1 :].strip()
+    if not (left and right):
+        raise FormulaError(f"The formula has nothing to the {'right' if left else 'left'} of '~'.")
+    return left, right
+
+
+def prepare(formula: object) -> str:
+    """Check the limits, and return the text on one line and without backticks."""
+    if not isinstance(formula, str):
+        raise TypeError(f"A formula must be a string, not {type(formula).__name__}.")
+    if len(formula) > MAX_LENGTH:
+        raise FormulaError(f"The formula has {len(formula)} characters; the limit is {MAX_LENGTH}.")
+    text = _QUOTED.sub(
+        lambda m: m[0] if m["ticked"] is None else f"Q({m['ticked']!r})", normalize(formula)
+    )
+    text = re.sub(r"[\n\r\t\f\v]", " ", text)
+    depths = [depth for _, depth, _ in _marks(text)] or [0]
+    if max(depths) > MAX_NESTING:
+        raise FormulaError(f"The formula nests {max(depths)} deep; the limit is {MAX_NESTING}.")
+    if min(depths) < 0 or depths[-1]:
+        raise FormulaError("The formula's brackets do not match.")
+    return text
+
+
+def _marks(text: str) -> Iterator[tuple[int, int, str]]:
+    """Yield each bracket and tilde outside quotes, with the depth just after it."""
+    bare = _QUOTED.sub(lambda m: " " * len(m[0]), text)
+    found = list(re.finditer(r"[][(){}~]", bare))
+    depths = accumulate((m[0] in "([{") - (m[0] in ")]}") for m in found)
+    return ((m.start(), depth, m[0]) for m, depth in zip(found, depths, strict=True))
+
+
+def cut_blocks(text: str) -> tuple[str, dict[str, str]]:
+    """Replace each {name: terms} by its name, and return the terms by name."""
+    pieces, blocks, opened, done = [], {}, [], 0
+    for position, _, mark in _marks(text):
+        if mark == "{":
+            opened.append(position)
+        elif mark == "}" and opened and (first := opened.pop()) >= 0 and not opened:
+            match = _BLOCK.fullmatch(text, first + 1, position)
+            if match is None:
+                found = text[first : position + 1]
+                raise FormulaError(f"Write a block as {{xb: x1 + x2}}, not as {found}.")
+            name, terms = match[1], (match[2] or "").strip()
+            if terms and blocks.setdefault(name, terms) != terms:
+                raise FormulaError(f"The block {name!r} is defined twice.")
+            pieces.append(f"{text[done:first]} {name} ")
+            done = position + 1
+    return "".join(pieces) + text[done:], blocks
+
+
+def rename(code: str, substitute: Callable[[str, bool, bool], str | None]) -> str:
+    """Replace the variables in `code`, so that any text can be a name, keywords and `C` too.
+
+    `substitute(name, quoted, as_factor)` returns the replacement, or None to leave it. The flags
+    say whether the name stood in Q(...), and whether it is all of C(...)'s first argument.
+    """
+
+    def replace(match: re.Match[str]) -> str:
+        quoted = match["quoted"] is not None
+        name = re.sub(r"\\(.)", r"\1", match["quoted"]) if quoted else match["name"]
+        if name is None or (not quoted and _NOT_A_VARIABLE.match(code, match.end())):
+            return match[0]
+        opened = _FACTOR_OPENING.search(code, max(match.start() - 40, 0), match.start())
+        as_factor = bool(opened and _FACTOR_CLOSING.match(code, match.end()))
+        return substitute(name, quoted, as_factor) or match[0]
+
+    return _TOKEN.sub(replace, code)

@@ -1,0 +1,72 @@
+"""Choosing the bandwidth h."""
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices
+from modalnls.estimation.losses import Modal
+from modalnls.estimation.sample import Sample, median
+from modalnls.estimation.scale import residual_sizes
+from modalnls.estimation.solver import Solution, solve
+
+#: The bandwidths tried, in scales. Under normal errors the ends are 94% and 99.5% efficient.
+MULTIPLES = 2 * 2 ** np.linspace(0, 1, 9)
+# Rows that a wider kernel draws from beyond the first distance to within the second are captured.
+_FAR, _NEAR = 4.0, 2.5
+
+
+def corrected_residuals(sample: Sample, loss: Modal, beta: Floats, free: Indices) -> Floats:
+    """Return the residuals, enlarged by what each row's own pull has taken from it."""
+    residuals = sample.residuals(beta)
+    weight = loss.terms(residuals).weight
+    leverage = weight * sample.reach(beta, free, weight)
+    return residuals / np.sqrt(np.maximum(1 - leverage, 0.01))
+
+
+def relative_variance(residuals: Floats, bandwidths: Floats) -> Floats:
+    """The paper's (2.10), mean(psi**2) / mean(psi')**2, at each bandwidth."""
+    curve = np.full(len(bandwidths), np.inf)
+    for position, bandwidth in enumerate(bandwidths):
+        _, psi, _, curvature = Modal(float(bandwidth)).terms(residuals)
+        if (total := curvature.sum()) > 0:
+            curve[position] = len(psi) * (psi @ psi) / total**2
+    return curve
+
+
+def widen(
+    sample: Sample, beta: Floats, scale: float, free: Indices, tolerance: float
+) -> tuple[Modal, Solution]:
+    """From a fit at the narrowest bandwidth, go to the most efficient one that is still safe."""
+    residuals = corrected_residuals(sample, Modal(MULTIPLES[0] * scale), beta, free)
+    best = int(relative_variance(residuals, MULTIPLES * scale).argmin())
+    far = np.abs(sample.residuals(beta)) > _FAR * scale
+    allowed = max(2, 0.03 * len(sample))
+    for multiple in MULTIPLES[best::-1]:
+        loss = Modal(float(multiple * scale))
+        solution = solve(sample, loss, beta, free, tolerance=tolerance, warm=True)
+        if far.sum() <= allowed:
+            break
+        if (np.abs(sample.residuals(solution.beta)[far]) < _NEAR * scale).sum() <= allowed:
+            break
+    return loss, solution
+
+
+def narrow(
+    sample: Sample, beta: Floats, scale: float, free: Indices, tolerance: float
+) -> tuple[Modal, Solution]:
+    """Shrink h in steps to Kemp and Santos Silva's 1.6 median|r| n**(-1/7), following the mode."""
+    bandwidth = MULTIPLES[0] * scale
+    for _ in range(100):
+        target = (
+            1.6 * median(residual_sizes(sample, sample.residuals(beta))) * len(sample) ** (-1 / 7)
+        )
+        # With few rows the fit can pass through half of them, and the rule would collapse.
+        target = max(target, 0.1 * scale, sample.resolution)
+        settled = abs(target / bandwidth - 1) < max(tolerance, 1e-6)
+        bandwidth = max(target, 0.7 * bandwidth)
+        loss = Modal(float(bandwidth))
+        precision = tolerance if bandwidth == target else 0.1
+        solution = solve(sample, loss, beta, free, tolerance=precision)
+        beta = solution.beta
+        if settled:
+            break
+    return loss, solution

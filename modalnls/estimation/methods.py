@@ -1,0 +1,246 @@
+"""How each estimator finds its start and tunes its loss. Selection is the same for all."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices, Mask
+from modalnls.estimation import bandwidth as bandwidths
+from modalnls.estimation.losses import Loss, Modal, Squared
+from modalnls.estimation.rows import readmit, rescue_levels
+from modalnls.estimation.sample import Sample
+from modalnls.estimation.scale import robust_scale
+from modalnls.estimation.screen import Suspects, screen
+from modalnls.estimation.solver import LOOSE, TIGHT, Solution, solve
+from modalnls.estimation.spread import Spread, change, choose_spread, spread_varies, update_spread
+from modalnls.estimation.start import least_squares_start, robust_start, search_rows
+
+
+@dataclass(frozen=True)
+class Start:
+    """What the user and the mean function know before the fit.
+
+    `exact` replaces the search. `levels` lists the rows of each factor level and dummy.
+    """
+
+    hint: Floats | None = None
+    exact: Floats | None = None
+    levels: Sequence[Indices] = ()
+
+    def guesses(self, sample: Sample, free: Indices, size: int) -> list[Floats]:
+        """List the hint, then the mean function's own guesses, with zeros outside `free`."""
+        given = [] if self.hint is None else [self.hint]
+        rows = sample.thinned(search_rows(len(free)))
+        guesses = [*given, *sample.g.guesses(rows.columns(), rows.y)] or [np.zeros(size)]
+        mask = np.isin(np.arange(size), free)
+        return [np.where(mask & np.isfinite(guess), guess, 0.0) for guess in guesses]
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """An unpenalized fit of the parameters at `free`, with the loss that was tuned for it.
+
+    `sample` holds every row, with the fitted spread in its precision; `kept` marks those used.
+    """
+
+    sample: Sample
+    kept: Mask
+    loss: Loss
+    free: Indices
+    solution: Solution
+    scale: float
+    spread: Spread | None = None
+    suspects: Suspects | None = field(default=None, repr=False)
+
+    @cached_property
+    def used(self) -> Sample:
+        """The rows that take part."""
+        return self.sample.subset(self.kept)
+
+    @property
+    def beta(self) -> Floats:
+        """The parameters."""
+        return self.solution.beta
+
+
+class Method(ABC):
+    """A loss, with the way to start and tune it."""
+
+    #: Whether rows set aside may stay out of the final fit, if they would move it.
+    may_exclude: bool = False
+
+    @abstractmethod
+    def pilot(self, sample: Sample, start: Start, free: Indices, size: int) -> Tuned:
+        """Find and tune the fit from nothing."""
+
+    @abstractmethod
+    def retune(
+        self, sample: Sample, start: Start, previous: Tuned, beta: Floats, free: Indices
+    ) -> Tuned:
+        """Tune again for another set of parameters, starting at `beta`."""
+
+
+class LeastSquares(Method):
+    """Least squares, which has nothing to tune."""
+
+    def pilot(self, sample: Sample, start: Start, free: Indices, size: int) -> Tuned:
+        beta = start.exact
+        if beta is None:
+            beta = least_squares_start(sample, start.guesses(sample, free, size), free)
+        return self._fit(sample, beta, free)
+
+    def retune(
+        self, sample: Sample, start: Start, previous: Tuned, beta: Floats, free: Indices
+    ) -> Tuned:
+        return self._fit(sample, beta, free)
+
+    def _fit(self, sample: Sample, beta: Floats, free: Indices) -> Tuned:
+        solution = solve(sample, Squared(), beta, free)
+        scale = float(np.sqrt(2 * solution.loss / (len(sample) - len(free))))
+        kept = np.ones(len(sample), dtype=bool)
+        return Tuned(sample, kept, Squared(), free, solution, scale)
+
+
+@dataclass(frozen=True)
+class _Anchor:
+    """The fit at the narrowest bandwidth, with its scale and spread."""
+
+    beta: Floats
+    scale: float | None = None
+    spread: Spread | None = None
+
+    def weigh(self, sample: Sample) -> Sample:
+        if self.spread is None:
+            return sample
+        return sample.reweighted(1 / self.spread.relative(sample.fitted(self.beta)))
+
+
+@dataclass(frozen=True)
+class ModalRegression(Method):
+    """The modal loss, with a high-breakdown start.
+
+    Attributes
+    ----------
+    bandwidth : "auto", "mode" or float
+    spread : "auto", "constant" or "varying"
+    """
+
+    bandwidth: str | float = "auto"
+    spread: str = "auto"
+
+    @property
+    def may_exclude(self) -> bool:  # type: ignore[override]
+        """A given bandwidth defines the estimator on all rows, so none stays out."""
+        return isinstance(self.bandwidth, str)
+
+    def pilot(self, sample: Sample, start: Start, free: Indices, size: int) -> Tuned:
+        if start.exact is not None:
+            nobody = Suspects(np.zeros(len(sample), dtype=bool), [])
+            return self._tune(sample, ~nobody.rows, nobody, _Anchor(start.exact), free)
+        rows = search_rows(len(free))
+        suspects = screen(sample, len(free), rows)
+        inner = sample.subset(~suspects.rows).thinned(rows)
+        beta = robust_start(inner, start.guesses(inner, free, size), free)
+        anchor = self._settle(inner, _Anchor(beta), free, 0.1)
+        kept, anchor = self._gather(sample, start, ~suspects.rows, suspects, anchor, free)
+        return self._tune(sample, kept, suspects, anchor, free)
+
+    def retune(
+        self, sample: Sample, start: Start, previous: Tuned, beta: Floats, free: Indices
+    ) -> Tuned:
+        assert previous.suspects is not None
+        kept, anchor = previous.kept, _Anchor(beta, previous.scale, previous.spread)
+        if start.exact is None:
+            kept, anchor = self._gather(sample, start, kept, previous.suspects, anchor, free)
+        return self._tune(sample, kept, previous.suspects, anchor, free)
+
+    def _gather(
+        self,
+        sample: Sample,
+        start: Start,
+        kept: Mask,
+        suspects: Suspects,
+        anchor: _Anchor,
+        free: Indices,
+    ) -> tuple[Mask, _Anchor]:
+        """Bring rows back in rounds, so that the fit can work its way out along a long tail."""
+        for _ in range(8):
+            assert anchor.scale is not None
+            weighed = anchor.weigh(sample)
+            beta = rescue_levels(weighed, start.levels, kept, anchor.beta, anchor.scale, free)
+            welcome, beta = readmit(weighed, kept, suspects, beta, anchor.scale, free)
+            grew = (welcome & ~kept).any()
+            kept, anchor = welcome, replace(anchor, beta=beta)
+            if not grew or kept.all():
+                break
+            anchor = self._settle(sample.subset(kept), anchor, free, 0.1)
+        return kept, anchor
+
+    def _settle(self, sample: Sample, anchor: _Anchor, free: Indices, tolerance: float) -> _Anchor:
+        """Test the spread, then iterate the fit, its scale and its spread to their joint limit."""
+        if anchor.scale is None or anchor.spread is None:
+            anchor = _iterate(sample, anchor, free, tolerance)
+        if self.spread == "constant" or not isinstance(self.bandwidth, str):
+            return anchor
+        fitted, residuals = sample.fitted(anchor.beta), sample.residuals(anchor.beta)
+        pooled = anchor.scale
+        if pooled is None or anchor.spread is not None:
+            pooled = robust_scale(sample, residuals, len(free), tolerance=1e-3)
+        exact = pooled <= sample.resolution
+        varies = not exact and (
+            self.spread == "varying" or spread_varies(fitted, residuals, pooled)
+        )
+        if not varies and anchor.spread is None:
+            return anchor
+        spread = (
+            choose_spread(sample.thinned(5000), sample.thinned(5000).fitted(anchor.beta), len(free))
+            if varies
+            else None
+        )
+        return _iterate(sample, _Anchor(anchor.beta, None, spread), free, tolerance)
+
+    def _tune(
+        self,
+        sample: Sample,
+        kept: Mask,
+        suspects: Suspects,
+        anchor: _Anchor,
+        free: Indices,
+    ) -> Tuned:
+        if isinstance(self.bandwidth, str):
+            anchor = self._settle(sample.subset(kept), anchor, free, TIGHT)
+            assert anchor.scale is not None
+            sample, scale = anchor.weigh(sample), anchor.scale
+            rule = bandwidths.narrow if self.bandwidth == "mode" else bandwidths.widen
+            loss, solution = rule(sample.subset(kept), anchor.beta, scale, free, TIGHT)
+        else:
+            used, loss = sample.subset(kept), Modal(self.bandwidth)
+            solution = solve(used, loss, anchor.beta, free)
+            scale = robust_scale(used, used.residuals(solution.beta), len(free))
+        return Tuned(sample, kept, loss, free, solution, scale, anchor.spread, suspects)
+
+
+def _iterate(sample: Sample, anchor: _Anchor, free: Indices, tolerance: float) -> _Anchor:
+    """Alternate the fit with its scale and spread. The limit does not depend on the way there."""
+    beta, scale, spread = anchor.beta, anchor.scale, anchor.spread
+    moved = 1.0
+    for iteration in range(200):
+        weighed = _Anchor(beta, scale, spread).weigh(sample)
+        precision = max(tolerance, min(moved, 1.0) * 1e-2)
+        previous = scale
+        scale = robust_scale(weighed, weighed.residuals(beta), len(free), scale, 0.1 * precision)
+        moved = abs(np.log(scale / previous)) if previous and iteration else 1.0
+        if spread is not None:
+            fitted = sample.fitted(beta)
+            before, spread = spread, update_spread(spread, fitted, sample.residuals(beta), scale)
+            moved += change(before, spread, fitted)
+            weighed = sample.reweighted(1 / spread.relative(fitted))
+        if moved < tolerance:
+            break
+        loss = Modal(float(bandwidths.MULTIPLES[0] * scale))
+        precision = max(tolerance, min(moved, LOOSE))
+        beta = solve(weighed, loss, beta, free, tolerance=precision, warm=iteration > 0).beta
+    return _Anchor(beta, scale, spread)

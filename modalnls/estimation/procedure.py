@@ -1,0 +1,153 @@
+"""The whole estimator: pilot fit, path, selection, and the final fit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from modalnls._typing import Floats, Indices, Mask
+from modalnls.estimation.methods import Method, Start, Tuned
+from modalnls.estimation.path import Path
+from modalnls.estimation.penalties import Penalty
+from modalnls.estimation.sample import Sample
+from modalnls.estimation.selection import Dependence, Judge, price
+from modalnls.estimation.solver import Solution, solve
+from modalnls.estimation.start import UndefinedError
+from modalnls.estimation.terms import Terms
+from modalnls.estimation.validation import assign_folds, cross_validate
+
+# Rows set aside come back unless that worsens the others' fit at this level of significance.
+_RETURN_LEVEL = 0.01
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The choices of `fit` that estimation needs. `alpha` is None for automatic choice."""
+
+    method: Method
+    penalty: Penalty | None = None
+    alpha: float | None = None
+    criterion: str = "ebic"
+    standardize: bool = True
+    dependence: Dependence | None = None
+    units: Indices | None = None
+
+
+class Trace(NamedTuple):
+    """The path, with a row for each alpha."""
+
+    alphas: Floats
+    params: Floats
+    criterion: Floats
+    converged: Mask
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What estimation hands to inference.
+
+    Attributes
+    ----------
+    fit : Tuned
+        The reported fit; its `free` are the selected parameters.
+    penalized : ndarray
+        The penalized solution at `alpha`.
+    shrunk : ndarray of bool
+        The reported parameters that the penalty still pulls on.
+    pilot : Tuned or None
+        The fit before selection, if there was any.
+    trace : callable
+        Completes the path; selection stops as soon as it can.
+    """
+
+    fit: Tuned
+    penalized: Floats
+    shrunk: Mask
+    alpha: float = 0.0
+    added: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
+    trace: Callable[[], Trace] | None = field(default=None, repr=False)
+    pilot: Tuned | None = field(default=None, repr=False)
+
+
+def estimate(sample: Sample, terms: Terms, start: Start, settings: Settings) -> Estimate:
+    """Run the estimator. Floating-point warnings are the caller's to silence."""
+    method, unshrunk = settings.method, np.zeros(terms.size, dtype=bool)
+    pilot = method.pilot(sample, start, np.arange(terms.size), terms.size)
+    if not np.isfinite(pilot.solution.loss):
+        raise UndefinedError
+    if settings.penalty is None or not len(terms):
+        fit = _finish(pilot, method)
+        return Estimate(fit, fit.beta, unshrunk)
+    path = Path(pilot, terms, settings.penalty, settings.standardize)
+    cost = price(settings.criterion, len(sample), int(terms.widths.sum()))
+    judge = Judge(pilot, terms, cost, settings.dependence)
+    trace = partial(_trace, path, judge, None)
+    if settings.alpha is not None:
+        beta = path.approach(settings.alpha) if start.exact is None else start.exact
+        fit, shrunk = _penalized(path, settings.alpha, beta, method)
+        return Estimate(fit, fit.beta, shrunk, settings.alpha, trace=trace, pilot=pilot)
+    if settings.criterion == "cv":
+        position, losses = cross_validate(path, assign_folds(pilot, settings.units))
+        alpha, solution = list(path)[position]
+        support = terms.closed(terms.nonzero(solution.beta))
+        beta, trace = judge.refit(support, solution.beta).beta, partial(_trace, path, judge, losses)
+    else:
+        alpha, support, beta = judge.along(path)
+        support, beta = judge.stepwise(support, beta)
+    penalized = _penalized(path, alpha, path.approach(alpha), method)[0].beta
+    fit = _finish(method.retune(sample, start, pilot, beta, terms.free(support)), method)
+    before = terms.nonzero(penalized)
+    added, dropped = (
+        tuple(terms.names[term] for term in sorted(changed))
+        for changed in (support - before, before - support)
+    )
+    return Estimate(fit, penalized, unshrunk, alpha, added, dropped, trace, pilot)
+
+
+def _penalized(path: Path, alpha: float, beta: Floats, method: Method) -> tuple[Tuned, Mask]:
+    """Solve at `alpha` exactly, and mark the parameters that are still shrunk."""
+    terms, exempt = path.terms, frozenset[int]()
+    solution = path.solve(alpha, beta)
+    # A main effect that its interaction needs is freed from the penalty.
+    while (
+        missing := terms.closed(terms.nonzero(solution.beta))
+        - terms.nonzero(solution.beta)
+        - exempt
+    ):
+        exempt |= missing
+        solution = path.solve(alpha, solution.beta, exempt=exempt)
+    fit = replace(path.pilot, solution=solution, free=terms.free(terms.nonzero(solution.beta)))
+    fit = _finish(fit, method, lambda: path.solve(alpha, solution.beta, fit.sample, exempt))
+    support = terms.closed(terms.nonzero(fit.beta))
+    shrinkage = path.shrinkage(alpha)
+    slopes = path.penalty.derivative(shrinkage.sizes(fit.beta), shrinkage.levels)
+    pulled = frozenset(term for term in support - exempt if slopes[term] > 0)
+    return replace(fit, free=terms.free(support)), np.isin(terms.owner, list(pulled))
+
+
+def _finish(fit: Tuned, method: Method, on_all_rows: Callable[[], Solution] | None = None) -> Tuned:
+    """Go downhill on every row, unless that spoils the fit of the rows that were trusted."""
+    if fit.kept.all():
+        return fit
+    solution = on_all_rows() if on_all_rows else solve(fit.sample, fit.loss, fit.beta, fit.free)
+    before, after = (fit.loss.terms(fit.used.residuals(b)) for b in (fit.beta, solution.beta))
+    rise = 2 * (after.rho.sum() - before.rho.sum()) * before.curvature.sum()
+    limit = special.chdtri(max(len(fit.free), 1), _RETURN_LEVEL) * (before.psi @ before.psi)
+    if np.isfinite(solution.loss) and (rise <= limit or not method.may_exclude):
+        return replace(fit, kept=np.ones(len(fit.kept), dtype=bool), solution=solution)
+    return fit
+
+
+def _trace(path: Path, judge: Judge, criterion: Floats | None) -> Trace:
+    with np.errstate(all="ignore"):
+        alphas, rough = zip(*path, strict=True)
+        exact = [path.solve(a, point.expansion) for a, point in zip(alphas, rough, strict=True)]
+        params = np.array([solution.beta for solution in exact])
+        if criterion is None:
+            supports = [path.terms.closed(path.terms.nonzero(beta)) for beta in params]
+            criterion = np.array(list(map(judge.criterion, supports, params)))
+    return Trace(np.array(alphas), params, criterion, np.array([s.converged for s in exact]))

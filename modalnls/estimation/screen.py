@@ -1,0 +1,126 @@
+"""Find the rows that lie far out in X, before y has any say.
+
+Bad leverage points can make the wrong fit look best by any measure of residuals, so the start is
+searched without these rows. They return if the fit explains them (see `rows.py`).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices, Mask
+from modalnls.estimation.sample import Sample
+
+_CUTOFF = 3.0
+# With few rows for each parameter, none can be spared unless it is absurdly far out.
+_ROWS_PER_PARAMETER, _GROSS_CUTOFF, _GROSS_ROWS = 8, 10.0, 30
+_MOST_HELD_OUT = 0.4
+# Keeping a normal sample within each cutoff leaves this share of its standard deviation. The
+# first cutoff is tight, to shed a cluster that has widened the shortest half.
+_REWEIGHTINGS = ((2.0, 0.8796), (2.5, 0.9546), (2.5, 0.9546))
+_SKEWED_DIRECTIONS = 2
+
+
+class Suspects(NamedTuple):
+    """The rows held out of the start, and the tight, separate groups among them."""
+
+    rows: Mask
+    clumps: list[Indices]
+
+
+def screen(sample: Sample, parameters: int, search_rows: int) -> Suspects:
+    """Flag rows by robust z-scores along each continuous column and a few telling directions."""
+    n = len(sample)
+    thorough = n >= _ROWS_PER_PARAMETER * parameters
+    nothing = Suspects(np.zeros(n, dtype=bool), [])
+    if n < (_GROSS_ROWS if not thorough else 2 * _ROWS_PER_PARAMETER):
+        return nothing
+    X = sample.thinned(search_rows).columns()
+    centre, spread = locate(X)
+    columns = np.flatnonzero(spread > 0)
+    if not len(columns):
+        return nothing
+    centre, spread = centre[columns], spread[columns]
+    directions, offset = np.zeros((len(columns), 0)), np.zeros(0)
+    if thorough and len(columns) > 1:
+        directions, offset = _directions((X[:, columns] - centre) / spread)
+    distance, side = np.empty(n), np.empty(n, dtype=int)
+    for span, block in sample.blocks():
+        z = (block[:, columns] - centre) / spread
+        z = np.hstack([z, z @ directions - offset])
+        worst = np.abs(z).argmax(axis=1)
+        signed = z[np.arange(len(z)), worst]
+        distance[span], side[span] = np.abs(signed), 2 * worst + (signed > 0)
+    rank = n - 1 - int(_MOST_HELD_OUT * n)
+    cutoff = max(_CUTOFF if thorough else _GROSS_CUTOFF, np.partition(distance, rank)[rank])
+    rows = distance > cutoff * (1 + 1e-9)
+    return Suspects(rows, _clumps(np.flatnonzero(rows), side, distance))
+
+
+def locate(X: Floats) -> tuple[Floats, Floats]:
+    """Each column's centre and spread from its shortest half; 0 spread where half are tied."""
+    ordered = np.sort(X.T, axis=1)
+    n, every = len(X), np.arange(X.shape[1])
+    half = n // 2
+    widths = ordered[:, half:] - ordered[:, : n - half]
+    # Rounding must not decide between equally short halves, or units would matter.
+    first = (widths <= widths.min(axis=1, keepdims=True) * (1 + 1e-9)).argmax(axis=1)
+    centre = (ordered[every, first] + ordered[every, first + half]) / 2
+    spread = widths[every, first] / 1.349
+    for cutoff, shrinkage in _REWEIGHTINGS:
+        offset = ordered - centre[:, None]
+        inside = np.abs(offset) <= cutoff * spread[:, None]
+        offset *= inside
+        count = np.maximum(inside.sum(axis=1), 1)
+        shift = offset.sum(axis=1) / count
+        variance = np.einsum("ij,ij->i", offset, offset) / count - shift**2
+        centre, spread = centre + shift, np.sqrt(np.maximum(variance, 0)) / shrinkage
+    return centre, spread
+
+
+def _directions(z: Floats) -> tuple[Floats, Floats]:
+    """Return directions and offsets such that `z @ directions - offsets` are robust z-scores.
+
+    The leading principal components show a cluster that is far away. One that merely breaks the
+    columns' correlation shows as skewness once the columns are whitened.
+    """
+    bulk = z[np.abs(z).max(axis=1) < _GROSS_CUTOFF]
+    if len(bulk) <= z.shape[1]:
+        return np.zeros((z.shape[1], 0)), np.zeros(0)
+    bulk = bulk - bulk.mean(axis=0)
+    variances, axes = np.linalg.eigh(bulk.T @ bulk / len(bulk))
+    real = variances > 1e-10 * variances[-1]
+    variances, axes = variances[real], axes[:, real]
+    whiten = axes / np.sqrt(variances)
+    directions = np.hstack([axes[:, -2:], whiten @ _skewed(bulk @ whiten)])
+    projections = z @ directions
+    signs = np.where((projections**3).sum(axis=0) < 0, -1.0, 1.0)
+    centre, spread = locate(projections * signs)
+    real = spread > 1e-8
+    return (directions * signs)[:, real] / spread[real], centre[real] / spread[real]
+
+
+def _skewed(white: Floats) -> Floats:
+    """Climb to the most skewed directions from each axis, and keep the best distinct ones."""
+    directions = np.eye(white.shape[1])
+    for _ in range(8):
+        directions = white.T @ (white @ directions) ** 2
+        directions /= np.sqrt((directions**2).sum(axis=0)) + 1e-300
+    projections = white @ directions
+    skewness = np.abs(np.einsum("ij,ij->j", projections**2, projections))
+    chosen = []
+    for _ in range(_SKEWED_DIRECTIONS):
+        chosen.append(directions[:, skewness.argmax()])
+        skewness[np.abs(chosen[-1] @ directions) > 0.8] = 0
+    return np.column_stack(chosen)
+
+
+def _clumps(rows: Indices, side: Indices, distance: Floats) -> list[Indices]:
+    """A tail thins out from the cutoff onwards; a clump sits beyond it, with a gap between."""
+    clumps = []
+    for label in np.flatnonzero(np.bincount(side[rows]) >= max(5, 0.01 * len(side))):
+        members = rows[side[rows] == label]
+        low, middle, high = np.quantile(distance[members], [0.25, 0.5, 0.75])
+        if middle - _CUTOFF > 1.2 * (high - low):
+            clumps.append(members[np.abs(distance[members] - middle) <= 3 * (high - low) + 0.1])
+    return clumps

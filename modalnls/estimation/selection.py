@@ -1,0 +1,253 @@
+"""Choosing the support: a criterion along the path, then one term at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+from scipy import special
+
+from modalnls._typing import Floats, Indices
+from modalnls.estimation.methods import Tuned
+from modalnls.estimation.path import Path
+from modalnls.estimation.sample import invert, solve_gram
+from modalnls.estimation.solver import LOOSE, Solution, solve
+from modalnls.estimation.terms import Terms
+
+Support = frozenset[int]
+
+# A term's own variance replaces the pooled one where they differ by this many standard errors.
+_OWN_VARIANCE_Z = 2.0
+# Refits are spared where the quadratic forecast misses the price by this factor.
+_SAFETY = 4.0
+_MOST_ADDITIONS_TRIED = 4
+
+
+class Dependence(Protocol):
+    """Correlation between rows, as the covariance type describes it."""
+
+    @property
+    def df(self) -> float:
+        """The degrees of freedom of `meat`."""
+
+    def meat(self, scores: Floats) -> Floats:
+        """Return the covariance of the column sums of `scores`."""
+
+
+def price(criterion: str, n: int, candidates: int, wide: bool = False) -> float:
+    """What each parameter costs, on the chi-squared scale."""
+    if criterion == "aic":
+        return 2.0
+    extension = {"bic": 0}.get(criterion, 2 if wide else 1)
+    return float(np.log(n) + extension * np.log(max(candidates, 1)))
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Scores supports by their unpenalized refits, under the pilot's loss and on its rows."""
+
+    pilot: Tuned
+    terms: Terms
+    price: float
+    dependence: Dependence | None = None
+    _refits: dict[Support, Solution] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def factor(self) -> float:
+        """mean psi' / mean psi**2, which puts twice the loss on the chi-squared scale."""
+        sample, loss, beta = self.pilot.used, self.pilot.loss, self.pilot.beta
+        residuals = sample.residuals(beta)
+        weight = loss.terms(residuals).weight
+        leverage = weight * sample.reach(beta, self.pilot.free, weight)
+        terms = loss.terms(residuals / np.sqrt(np.maximum(1 - leverage, 0.01)))
+        curvature = max(terms.curvature.sum(), 0.05 * terms.weight.sum())
+        # In an exact fit, the variance is that of rounding.
+        floor = terms.weight.sum() * (0.5 * sample.resolution) ** 2
+        return float(curvature / max(terms.psi @ terms.psi, floor, 1e-300))
+
+    def refit(self, support: Support, start: Floats) -> Solution:
+        """Fit the support without a penalty."""
+        if support not in self._refits:
+            free = self.terms.free(support)
+            beta = np.zeros_like(start)
+            beta[free] = start[free]
+            sample, loss = self.pilot.used, self.pilot.loss
+            self._refits[support] = solve(
+                sample, loss, beta, free, tolerance=LOOSE, max_iterations=200, warm=True
+            )
+        return self._refits[support]
+
+    def criterion(self, support: Support, start: Floats) -> float:
+        """Return the information criterion of the support's refit."""
+        fit = 2 * self.factor * self.refit(support, start).loss
+        return fit + self.price * len(self.terms.free(support))
+
+    def along(self, path: Path) -> tuple[float, Support, Floats]:
+        """Return the best alpha, with its support and refit."""
+        best: tuple[float, float, Support, Floats] | None = None
+        for alpha, solution in path:
+            support = self.terms.closed(self.terms.nonzero(solution.beta))
+            value = self.criterion(support, solution.beta)
+            if best is None or value < best[0]:
+                best = value, alpha, support, self.refit(support, solution.beta).beta
+            # Not even dropping every remaining term for free could make up for this misfit.
+            if value - self.price * self.terms.widths[list(support)].sum() > best[0]:
+                break
+        assert best is not None
+        return best[1:]
+
+    def stepwise(self, support: Support, beta: Floats) -> tuple[Support, Floats]:
+        """Drop or add one term at a time, each judged by its own variance."""
+        seen = {support}
+        while True:
+            fit = self.refit(support, beta)
+            move = next((to for to in self._moves(support, fit) if to not in seen), None)
+            if move is None:
+                return support, fit.beta
+            support, beta = move, fit.beta
+            seen.add(move)
+
+    def _moves(self, support: Support, fit: Solution) -> Iterator[Support]:
+        """Yield the supports that would be better, removals first."""
+        yield from self._removals(support, fit)
+        yield from self._additions(support, fit)
+
+    def _removals(self, support: Support, fit: Solution) -> Iterator[Support]:
+        removable = self.terms.removable(support)
+        if not removable:
+            return
+        free = self.terms.free(support)
+        inverse = invert(fit.expansion.gram)
+        groups = [np.searchsorted(free, self.terms.columns[term]) for term in removable]
+        factors = self._own_factors(fit.beta, free, groups)
+        forecasts = []
+        for term, group, factor in zip(removable, groups, factors, strict=True):
+            values = fit.beta[free[group]]
+            pull = solve_gram(inverse[np.ix_(group, group)], values)
+            worth = self._worth(factor * (values @ pull), len(group))
+            forecasts.append((worth, term, group, factor, pull))
+        for worth, term, group, factor, pull in sorted(forecasts, key=lambda row: row[:2]):
+            if worth > _SAFETY:
+                return
+            # Correlated terms take over at once, or the loss might reject the rows they explain.
+            start = fit.beta.copy()
+            start[free] -= inverse[:, group] @ pull
+            rise = self.refit(support - {term}, start).loss - fit.loss
+            if self._worth(2 * factor * rise, len(group)) < 1:
+                yield support - {term}
+
+    def _additions(self, support: Support, fit: Solution) -> Iterator[Support]:
+        forecasts = score_tests(self.pilot, self.terms, support, fit.beta) * self.factor
+        forecasts /= self.price * self.terms.widths
+        for term in np.argsort(-forecasts)[:_MOST_ADDITIONS_TRIED].tolist():
+            if not forecasts[term] > 1 / _SAFETY:
+                return
+            larger = self.terms.closed(support | {term})
+            free, wider = self.terms.free(larger), self.refit(larger, fit.beta)
+            group = np.flatnonzero(~np.isin(free, self.terms.free(support)))
+            fall = 2 * (fit.loss - wider.loss)
+            if self._worth(self.factor * fall, len(group)) > 1 / _SAFETY:
+                factor = self._own_factors(wider.beta, free, [group])[0]
+                if self._worth(factor * fall, len(group)) > 1:
+                    yield larger
+
+    def _worth(self, statistic: float, width: int) -> float:
+        """Return a chi-squared statistic over its price, allowing for few clusters."""
+        if self.dependence is not None and statistic > 0:
+            tail = special.fdtrc(width, self.dependence.df, statistic / width)
+            statistic = special.chdtri(width, max(tail, 1e-300))
+        return float(statistic) / (self.price * width)
+
+    def _own_factors(self, beta: Floats, free: Indices, groups: list[Indices]) -> list[float]:
+        """Return `factor` for each group, from the rows that inform it."""
+        sample = self.pilot.used
+        residuals = sample.residuals(beta)
+        weight = self.pilot.loss.terms(residuals).weight
+        inverse = invert(sample.gram(beta, free, weight))
+        whiten = [_inverse_root(inverse[np.ix_(group, group)]) for group in groups]
+        influence = np.empty((len(sample), sum(map(len, groups))))
+        mixing = np.hstack([inverse[:, g] @ root for g, root in zip(groups, whiten, strict=True)])
+        leverage = np.empty(len(sample))
+        for span, jacobian in sample.jacobians(beta, free):
+            influence[span] = jacobian @ mixing
+            leverage[span] = weight[span] * np.einsum("ij,ij->i", jacobian @ inverse, jacobian)
+        terms = self.pilot.loss.terms(residuals / np.sqrt(np.maximum(1 - leverage, 0.01)))
+        parts = np.split(influence, np.cumsum([len(group) for group in groups])[:-1], axis=1)
+        if not terms.psi @ terms.psi > weight.sum() * sample.resolution**2:
+            return [self.factor] * len(groups)
+        if self.dependence is not None:
+            return [self._dependent_factor(part, terms.psi, terms.curvature) for part in parts]
+        return [self._own_factor(part, terms.psi, terms.curvature, weight) for part in parts]
+
+    def _own_factor(
+        self, influence: Floats, psi: Floats, curvature: Floats, weight: Floats
+    ) -> float:
+        """A term may rest on few rows, so its own variance counts only where it clearly differs."""
+        share = np.einsum("ij,ij->i", influence, influence)
+        mass = share @ weight
+        if not mass > 0:
+            return self.factor
+        squares, slope = psi * psi, max(curvature.sum(), 0.05 * weight.sum()) / weight.sum()
+        own = (share @ squares) / max(share @ curvature, 0.3 * slope * mass)
+        ratio = own * slope * weight.sum() / squares.sum()
+        noise = np.std(squares / squares.mean() - curvature / (slope * weight.mean()))
+        noise *= np.sqrt((share * share) @ weight * weight.mean() / influence.shape[1]) / mass
+        noise = max(noise * np.sqrt(influence.shape[1]), 1e-12)
+        # Wilson and Hilferty's cube root makes a variance ratio nearly normal.
+        z = 3 * (np.cbrt(ratio) - 1 + noise**2 / 9) / noise
+        if abs(z) <= _OWN_VARIANCE_Z:
+            return self.factor
+        # A variance that happens to be tiny must not let a term in.
+        ratio = max(ratio, (ratio + 4 * noise**2) / (1 + 4 * noise**2))
+        return self.factor / float(ratio ** (1 - (_OWN_VARIANCE_Z / z) ** 4))
+
+    def _dependent_factor(self, influence: Floats, psi: Floats, curvature: Floats) -> float:
+        assert self.dependence is not None
+        scores = np.zeros((len(self.pilot.kept), influence.shape[1]))
+        scores[self.pilot.kept] = influence * psi[:, None]
+        variance = np.trace(self.dependence.meat(scores))
+        bread = np.einsum("ij,ij,i->", influence, influence, curvature)
+        own = bread / variance if bread > 0 and variance > 0 else self.factor
+        # A term that lies within one cluster has no clustered variance to speak of.
+        return float(min(own, _SAFETY * self.factor))
+
+
+def score_tests(fit: Tuned, terms: Terms, support: Support, beta: Floats) -> Floats:
+    """Forecast twice the fall in loss from adding each term; 0 for those already in."""
+    sample, free = fit.used, terms.free(support)
+    _, psi, weight, curvature = fit.loss.terms(sample.residuals(beta))
+    score, own = np.zeros(terms.size), np.zeros(terms.size)
+    cross = np.zeros((len(free), terms.size))
+    groups = [term for term in np.flatnonzero(terms.widths > 1).tolist() if term not in support]
+    blocks = {term: np.zeros((terms.widths[term],) * 2) for term in groups}
+    for span, jacobian in sample.jacobians(beta, np.arange(terms.size)):
+        weighted = weight[span, None] * jacobian
+        score += psi[span] @ jacobian
+        own += np.einsum("ij,ij->j", weighted, jacobian)
+        cross += weighted[:, free].T @ jacobian
+        for term in groups:
+            blocks[term] += weighted[:, terms.columns[term]].T @ jacobian[:, terms.columns[term]]
+    if sample.bounds is not None:
+        lower, upper = sample.bounds
+        score[((beta <= lower) & (score < 0)) | ((beta >= upper) & (score > 0))] = 0.0
+    explained = solve_gram(cross[:, free], cross)
+    score -= score[free] @ explained
+    left = own - np.einsum("ij,ij->j", cross, explained)
+    single = np.divide(score**2, left, out=np.zeros(terms.size), where=left > 1e-12 * own)
+    single[free] = 0.0
+    tests = np.bincount(terms.owner + 1, single, len(terms) + 1)[1:]
+    for term in groups:
+        columns = terms.columns[term]
+        block = blocks[term] - cross[:, columns].T @ explained[:, columns]
+        tests[term] = score[columns] @ solve_gram(block, score[columns])
+    return tests * weight.sum() / max(curvature.sum(), 0.05 * weight.sum(), 1e-300)
+
+
+def _inverse_root(matrix: Floats) -> Floats:
+    """Return R with R' matrix R = I."""
+    if len(matrix) == 1:
+        return 1 / np.sqrt(np.maximum(matrix, 1e-300))
+    sizes = np.sqrt(np.maximum(matrix.diagonal(), 1e-300))
+    values, vectors = np.linalg.eigh(matrix / sizes / sizes[:, None])
+    return vectors / np.sqrt(np.maximum(values, 1e-15)) / sizes[:, None]

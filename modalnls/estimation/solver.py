@@ -1,0 +1,178 @@
+"""The one solver: modal EM with damped Gauss-Newton steps.
+
+The E-step weighs the rows (`Sample.expand`) and the M-step lowers the penalized, weighted quadratic
+(`m_step`). Damping keeps the objective from rising. Near the solution the weights give way to the
+loss's own curvature, which makes the last steps Newton's.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices
+from modalnls.estimation.losses import Loss
+from modalnls.estimation.mstep import Shrinkage, m_step
+from modalnls.estimation.sample import Expansion, Sample, solve_definite
+
+#: Tolerances on the distance to the optimum, in standard errors: for what is reported, and for
+#: fits that only steer a search.
+TIGHT, LOOSE = 1e-8, 0.03
+MAX_ITERATIONS = 1000
+
+_ROUNDING = (16 * float(np.finfo(float).eps)) ** 2
+# When rounding in g stops all progress, this distance still counts as converged.
+_STALLED = 1e-4
+# Newton steps begin once MEM's steps are shorter than this many standard errors.
+_NEWTON_RANGE = 2.0
+# Slow progress for this long means a curved valley, which two-leg steps follow far better.
+_VALLEY_AFTER = 8
+
+
+class Solution(NamedTuple):
+    """Where the solver stopped, and whether the optimality conditions hold there."""
+
+    expansion: Expansion
+    converged: bool
+    iterations: int
+
+    @property
+    def beta(self) -> Floats:
+        """The parameters."""
+        return self.expansion.beta
+
+    @property
+    def loss(self) -> float:
+        """The summed loss, without the penalty."""
+        return self.expansion.loss
+
+
+def solve(
+    sample: Sample,
+    loss: Loss,
+    start: Floats | Expansion,
+    free: Indices,
+    shrinkage: Shrinkage | None = None,
+    *,
+    tolerance: float = TIGHT,
+    max_iterations: int = MAX_ITERATIONS,
+    warm: bool = False,
+) -> Solution:
+    """Go downhill from `start`, moving the parameters at the sorted positions `free`.
+
+    `warm` says that the start is near the solution, so Newton steps may begin at once. An
+    expansion from an earlier call with the same loss and `free` saves one pass over the rows.
+    """
+    bounds = sample.bounds and (sample.bounds[0][free], sample.bounds[1][free])
+    walk = _Walk(sample, loss, free, bounds, shrinkage and shrinkage.restricted(free))
+    if not isinstance(start, Expansion):
+        start = walk.expand(sample.clip(start), warm)
+    if not np.isfinite(start.loss):
+        return Solution(start, False, 0)
+    return walk.run(start, tolerance, max_iterations)
+
+
+@dataclass
+class _Walk:
+    sample: Sample
+    loss: Loss
+    free: Indices
+    bounds: tuple[Floats, Floats] | None
+    shrinkage: Shrinkage | None
+
+    def expand(self, beta: Floats, newton: bool) -> Expansion:
+        if newton and self.loss.has_newton:
+            here = self.sample.expand(self.loss, beta, self.free, True)
+            if here.loss == np.inf or solve_definite(here.gram, here.score) is not None:
+                return here
+        return self.sample.expand(self.loss, beta, self.free, False)
+
+    def propose(self, here: Expansion, damping: Floats | None) -> tuple[Floats, float]:
+        """Return the M-step's point, and the squared length of the step in the Gram metric."""
+        gram = here.gram if damping is None else here.gram + np.diag(damping)
+        current = here.beta[self.free]
+        moved = m_step(gram, here.score, current, self.bounds, self.shrinkage)
+        beta = here.beta.copy()
+        beta[self.free] = moved
+        step = moved - current
+        return beta, float(step @ gram @ step)
+
+    def penalty(self, beta: Floats) -> float:
+        return 0.0 if self.shrinkage is None else self.shrinkage.value(beta[self.free])
+
+    def gain(self, here: Expansion, there: Expansion, length: float) -> float:
+        """Return the objective's fall as a share of what the quadratic promised."""
+        if there.loss == np.inf:
+            return -np.inf
+        step = (there.beta - here.beta)[self.free]
+        modelled = float(step @ (here.score - 0.5 * (here.gram @ step)))
+        fall = here.loss - there.loss
+        noise = 1e-9 * here.loss + 1e-13 * np.sqrt(here.loss * here.magnitude)
+        if length < noise and abs(fall) < noise:
+            # The difference of two sums is rounding here, but the scores are still exact.
+            return 1 + (0.5 * float(step @ (here.score + there.score)) - modelled) / (0.5 * length)
+        relief = self.penalty(here.beta) - self.penalty(there.beta)
+        return (fall + relief) / max(modelled + relief, 0.25 * length)
+
+    def is_optimal(self, here: Expansion, beta: Floats, length: float, tolerance: float) -> bool:
+        """Say whether the undamped step to `beta` is negligible and changes no zero."""
+        current = here.beta[self.free]
+        rounding = _ROUNDING * (here.magnitude + abs(here.gram.diagonal() @ (current * current)))
+        if not length <= tolerance**2 * here.variance + rounding:
+            return False
+        if self.shrinkage is None and self.bounds is None:
+            return True
+        return length <= rounding or bool((self._pattern(beta) == self._pattern(here.beta)).all())
+
+    def _pattern(self, beta: Floats) -> Floats:
+        values = beta[self.free]
+        pattern = (values == 0) * 1.0
+        if self.bounds is not None:
+            pattern += 2 * ((values == self.bounds[0]) | (values == self.bounds[1]))
+        return pattern
+
+    def run(self, here: Expansion, tolerance: float, max_iterations: int) -> Solution:
+        damping, growth, failures = 0.0, 4.0, 0
+        # Damping follows the most that each parameter has mattered, so that one whose derivative
+        # fades is not flung onto a plateau.
+        influence = np.abs(here.gram.diagonal())
+        iteration = 0
+        for iteration in range(max_iterations):
+            beta, length = self.propose(here, damping * influence if damping else None)
+            if self.is_optimal(here, beta, length, tolerance) and (
+                not damping or self.is_optimal(here, *self.propose(here, None), tolerance)
+            ):
+                return Solution(here, True, iteration)
+            if not length > 0 or failures > 30:
+                break
+            near = length < _NEWTON_RANGE**2 * here.variance and not failures
+            there = self.expand(beta, near or (here.newton and not failures))
+            gain = self.gain(here, there, length)
+            if -np.inf < gain < 0.5 and iteration > _VALLEY_AFTER:
+                # Heavier damping turns the second leg across the valley, back to its floor.
+                second = self.propose(there, max(damping, 0.1 * damping**0.5) * influence)[0]
+                beyond = self.expand(second, False)
+                if beyond.loss + self.penalty(second) < there.loss + self.penalty(beta):
+                    fall = here.loss + self.penalty(here.beta) - beyond.loss - self.penalty(second)
+                    there, gain = beyond, max(gain, fall / length)
+            if gain > 1e-4:
+                here, growth, failures = there, 4.0, 0
+                influence = np.maximum(0.5 * influence, here.gram.diagonal())
+                if gain < 0.25:
+                    damping = max(2 * damping, 1e-2 * self._bend(here, influence))
+                elif gain > 0.6:
+                    damping = damping / 5 if damping > 1e-15 else 0.0
+            elif here.newton:
+                here, failures = self.expand(here.beta, False), failures + 1
+            else:
+                damping = max(growth * damping, 1e-2 * self._bend(here, influence))
+                growth, failures = min(2 * growth, 100.0), failures + 1
+        close = self.is_optimal(here, *self.propose(here, None), max(tolerance, _STALLED))
+        return Solution(here, close, iteration + 1)
+
+    def _bend(self, here: Expansion, influence: Floats) -> float:
+        """The curvature along the undamped step: less damping than this changes nothing."""
+        beta, length = self.propose(here, None)
+        step = (beta - here.beta)[self.free]
+        ratio = 30 * length / (influence @ (step * step) or 1.0)
+        return float(ratio) if ratio > 1e-14 else 1e-14

@@ -1,0 +1,65 @@
+"""The units of selection: terms, each a group of parameters that enter or leave together."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices, Mask
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The penalized terms among `size` parameters.
+
+    Attributes
+    ----------
+    columns : tuple of ndarray
+        Each term's parameters.
+    parents : tuple of tuple of int
+        The terms that must stay while this one does, such as an interaction's main effects.
+    required : frozenset of int
+        Terms that are shrunk but never dropped, because their bounds exclude zero.
+    """
+
+    size: int
+    names: tuple[str, ...] = ()
+    columns: tuple[Indices, ...] = ()
+    parents: tuple[tuple[int, ...], ...] = ()
+    required: frozenset[int] = frozenset()
+
+    def __len__(self) -> int:
+        return len(self.columns)
+
+    @cached_property
+    def owner(self) -> Indices:
+        """Each parameter's term, or -1 if it is not penalized."""
+        owner = np.full(self.size, -1)
+        for term, columns in enumerate(self.columns):
+            owner[columns] = term
+        return owner
+
+    @cached_property
+    def widths(self) -> Indices:
+        """How many parameters each term has."""
+        return np.array([len(columns) for columns in self.columns], dtype=int)
+
+    def free(self, support: frozenset[int]) -> Indices:
+        """Return the parameters of these terms, with those that are never penalized."""
+        chosen = np.zeros(len(self) + 1, dtype=bool)
+        chosen[[*support, -1]] = True
+        return np.flatnonzero(chosen[self.owner])
+
+    def nonzero(self, beta: Floats | Mask) -> frozenset[int]:
+        """Return the terms with a parameter that is not zero."""
+        return frozenset(self.owner[beta != 0].tolist()) - {-1}
+
+    def closed(self, support: frozenset[int]) -> frozenset[int]:
+        """Add the terms that these cannot do without."""
+        support |= self.required
+        return support.union(*(self.parents[term] for term in support))
+
+    def removable(self, support: frozenset[int]) -> list[int]:
+        """List the terms that could leave without stranding another."""
+        needed = self.required.union(*(self.parents[term] for term in support))
+        return sorted(support - needed)

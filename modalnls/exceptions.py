@@ -1,0 +1,55 @@
+"""Errors and warnings, and the wording that their messages share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from statsmodels.tools import sm_exceptions
+
+
+class FormulaError(ValueError):
+    """A formula cannot be read or evaluated."""
+
+
+class IdentificationError(ValueError):
+    """The data cannot determine the named parameters."""
+
+
+class ModalNLSWarning(UserWarning):
+    """Base of every warning about a doubtful fit. The summary repeats each one."""
+
+
+class ConvergenceWarning(ModalNLSWarning, sm_exceptions.ConvergenceWarning):
+    """The optimality conditions do not hold at the reported estimate."""
+
+
+class IdentificationWarning(ModalNLSWarning):
+    """Some parameters cannot be told apart, or rest on one row or on rejected rows."""
+
+
+class BoundaryWarning(ModalNLSWarning):
+    """An estimate lies on its bound, where the usual tests do not apply."""
+
+
+class ExactFitWarning(ModalNLSWarning):
+    """Most rows are fitted exactly, so standard errors say nothing."""
+
+
+class MassPointWarning(ModalNLSWarning):
+    """Many rows share one value of the response, which draws a modal fit to it."""
+
+
+def listing(items: Iterable[object], limit: int = 8) -> str:
+    """Join names for a message, counting those past `limit`."""
+    names = [str(item) for item in items]
+    if len(names) > limit:
+        return f"{', '.join(names[:limit])} and {len(names) - limit} more"
+    return ", ".join(names)
+
+
+def unknown(kind: str, name: object, known: Iterable[object]) -> str:
+    """Say that `name` is not among `known`, and what may have been meant."""
+    names = [str(item) for item in known]
+    close = get_close_matches(str(name), names, n=1)
+    if close:
+        return f"Unknown {kind} {name!r}. Did you mean {close[0]!r}?"
+    return f"Unknown {kind} {name!r}. Choose from: {listing(map(repr, names), 12)}."

@@ -1,0 +1,1 @@
+"""What g is: built-in mean functions, user callables and parsed expressions."""

@@ -1,0 +1,87 @@
+"""The interface between a mean function and the solver."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices
+
+
+class Parameter(NamedTuple):
+    """A parameter's name, and the column of X that it multiplies, if any."""
+
+    name: str
+    column: int | None = None
+
+
+class MeanFunction(ABC):
+    """A mean function g(X, beta), in which each row's value depends on that row alone.
+
+    A subclass gives `parameters`, `value` and `linearize`, and `guesses` if it can start itself.
+    """
+
+    name: str = "g"
+    #: Whether the solver may end far from the best fit when it starts from a poor guess.
+    has_local_optima: bool = True
+
+    @abstractmethod
+    def parameters(self, columns: Sequence[str]) -> list[Parameter]:
+        """List the parameters that go with these columns of X."""
+
+    @abstractmethod
+    def value(self, X: Floats, beta: Floats) -> Floats:
+        """Return g for each row; NaN where it is undefined."""
+
+    @abstractmethod
+    def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
+        """Return g, and its derivatives by the parameters at the sorted positions `free`."""
+
+    def guesses(self, X: Floats, y: Floats) -> list[Floats]:
+        """Suggest starting values from the data."""
+        return []
+
+    def linear_blocks(self) -> list[slice]:
+        """List the sets of columns that g uses only through a linear combination."""
+        return []
+
+    def __call__(self, X: Any, beta: Any) -> Floats:
+        """Evaluate g on anything array-like."""
+        matrix = np.asarray(X, dtype=float)
+        return self.value(matrix.reshape(len(matrix), -1), np.asarray(beta, dtype=float))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Restricted(MeanFunction):
+    """A mean function with all but the parameters at `kept` held at zero."""
+
+    def __init__(self, full: MeanFunction, kept: Indices, size: int) -> None:
+        self.full, self.kept, self.size = full, kept, size
+        self.name, self.has_local_optima = full.name, full.has_local_optima
+
+    def embed(self, beta: Floats) -> Floats:
+        """Put the zeros back."""
+        padded = np.zeros(self.size)
+        padded[self.kept] = beta
+        return padded
+
+    def parameters(self, columns: Sequence[str]) -> list[Parameter]:
+        every = self.full.parameters(columns)
+        return [every[j] for j in self.kept]
+
+    def value(self, X: Floats, beta: Floats) -> Floats:
+        return self.full.value(X, self.embed(beta))
+
+    def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
+        return self.full.linearize(X, self.embed(beta), self.kept[free])
+
+    def guesses(self, X: Floats, y: Floats) -> list[Floats]:
+        return [guess[self.kept] for guess in self.full.guesses(X, y)]
+
+
+def take_columns(X: Floats, columns: Indices) -> Floats:
+    """Return X's sorted `columns`, without a copy when they are all of them."""
+    return X if len(columns) == X.shape[1] else X[:, columns]

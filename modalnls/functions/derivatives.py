@@ -1,0 +1,71 @@
+"""Numerical derivatives of a vector-valued function by one parameter."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from modalnls._typing import Floats
+
+Function = Callable[[Any], Any]
+
+_EPSILON = float(np.finfo(float).eps)
+# A complex step has no cancellation, so it can be far below any parameter's scale.
+_IMAGINARY_STEP = 1e-100
+_GOOD_ERROR = 1e-9
+
+
+def complex_step(function: Function, beta: Floats, j: int) -> Floats:
+    """Differentiate to machine precision; valid only for analytic functions."""
+    moved = beta.astype(complex)
+    moved[j] += 1j * _IMAGINARY_STEP
+    return np.imag(function(moved)) / _IMAGINARY_STEP
+
+
+def central_difference(
+    function: Function, beta: Floats, j: int, value: Floats
+) -> tuple[Floats, float]:
+    """Return the derivative and its relative error, balancing rounding against truncation.
+
+    The step is found from the function's own response, since a parameter's size says nothing
+    about its scale when it is near zero.
+    """
+    step = _EPSILON ** (1 / 3) * (abs(beta[j]) or 1.0)
+    usable = np.isfinite(value)
+    size = _norm(value, usable)
+    best, least = np.zeros_like(value), np.inf
+    for _ in range(8):
+        up, down = beta.copy(), beta.copy()
+        up[j] += step
+        down[j] -= step
+        above, below = function(up), function(down)
+        change = _norm(above - below, usable)
+        if not np.isfinite(change):
+            if np.isinf(least):
+                # At the edge of g's domain only one side exists.
+                best = np.where(np.isfinite(above), above - value, value - below) / step
+            step *= 1e-3
+            continue
+        if change == 0:
+            step *= 1e6
+            continue
+        rounding = _EPSILON * max(size / change, 1.0)
+        truncation = max((_norm(above - 2 * value + below, usable) / change) ** 2, 1e-30)
+        if rounding + truncation < least:
+            best, least = (above - below) / (up[j] - down[j]), rounding + truncation
+        factor = (rounding / truncation) ** (1 / 3) if rounding < 1e-3 else 1e4
+        if least < _GOOD_ERROR or 0.5 < factor < 2:
+            break
+        step *= min(max(factor, 1e-4), 1e4)
+    return best, least
+
+
+def disagreement(first: Floats, second: Floats) -> float:
+    """The largest gap between two derivatives, relative to their size."""
+    usable = np.isfinite(second)
+    size = max(_norm(first, usable), _norm(second, usable))
+    return _norm(first - second, usable) / size if size else 0.0
+
+
+def _norm(values: Floats, usable: Any) -> float:
+    return float(np.abs(values[usable]).max(initial=0.0))

@@ -1,0 +1,118 @@
+"""Mean functions of a linear index X @ beta."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices
+from modalnls.functions.base import MeanFunction, Parameter, take_columns
+
+# A start on the log scale is redone without the rows that it misses by this many median errors.
+_TRIM = 4.0
+
+
+class IndexFunction(MeanFunction):
+    """g = link(X @ beta), with one parameter for each column."""
+
+    has_local_optima = False
+
+    def link(self, index: Floats) -> Floats:
+        """Map the index to the mean."""
+        return index
+
+    def slope(self, index: Floats, value: Floats) -> Floats | None:
+        """Return the link's derivative, or None where it is 1 throughout."""
+        return None
+
+    def parameters(self, columns: Sequence[str]) -> list[Parameter]:
+        return [Parameter(name, j) for j, name in enumerate(columns)]
+
+    def linear_blocks(self) -> list[slice]:
+        return [slice(None)]
+
+    def value(self, X: Floats, beta: Floats) -> Floats:
+        return self.link(X @ beta)
+
+    def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
+        index = X @ beta
+        value = self.link(index)
+        slope, columns = self.slope(index, value), take_columns(X, free)
+        return value, columns if slope is None else slope[:, None] * columns
+
+
+class Linear(IndexFunction):
+    """The linear model, X @ beta."""
+
+    name = "linear"
+
+    def guesses(self, X: Floats, y: Floats) -> list[Floats]:
+        return [regress(X, np.full(len(y), np.median(y)))]
+
+
+class Exponential(IndexFunction):
+    """The exponential mean, exp(X @ beta)."""
+
+    name = "expmodel"
+
+    def link(self, index: Floats) -> Floats:
+        return np.exp(index)
+
+    def slope(self, index: Floats, value: Floats) -> Floats:
+        return value
+
+    def guesses(self, X: Floats, y: Floats) -> list[Floats]:
+        positive = y > 0
+        if positive.sum() <= X.shape[1]:
+            return [np.zeros(X.shape[1])]
+        rows, logs = X[positive], np.log(y[positive])
+        miss = np.abs(logs - rows @ regress(rows, logs))
+        close = miss <= _TRIM * np.median(miss)
+        flat = regress(X, np.full(len(y), np.median(logs)))
+        return [regress(rows[close], logs[close]), flat]
+
+
+class ShiftedExponential(MeanFunction):
+    """c + exp(X @ beta), with c first."""
+
+    name = "shifted_expmodel"
+    has_local_optima = False
+
+    def parameters(self, columns: Sequence[str]) -> list[Parameter]:
+        constant = "c"
+        while constant in columns:
+            constant += "_"
+        return [Parameter(constant), *expmodel.parameters(columns)]
+
+    def linear_blocks(self) -> list[slice]:
+        return [slice(None)]
+
+    def value(self, X: Floats, beta: Floats) -> Floats:
+        return beta[0] + np.exp(X @ beta[1:])
+
+    def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
+        value, jacobian = expmodel.linearize(X, beta[1:], free[free > 0] - 1)
+        if len(free) and free[0] == 0:
+            jacobian = np.column_stack([np.ones(len(X)), jacobian])
+        return beta[0] + value, jacobian
+
+    def guesses(self, X: Floats, y: Floats) -> list[Floats]:
+        low, middle = np.quantile(y, [0.1, 0.5])
+        floor = low - 0.5 * (middle - low)
+        shifted = np.r_[floor, expmodel.guesses(X, y - floor)[0]]
+        # Without an intercept in the index, the curve passes through c + 1 at X = 0.
+        return [shifted, np.r_[middle - 1, np.zeros(X.shape[1])]]
+
+
+def regress(X: Floats, target: Floats) -> Floats:
+    """Least-squares coefficients that do not depend on the columns' units, even at low rank."""
+    gram = X.T @ X
+    size = np.sqrt(np.diag(gram))
+    size[size == 0] = 1.0
+    scaled = gram / size / size[:, None]
+    scaled.flat[:: len(size) + 1] += 1e-12
+    return np.linalg.solve(scaled, X.T @ target / size) / size
+
+
+linear = Linear()
+expmodel = Exponential()
+shifted_expmodel = ShiftedExponential()

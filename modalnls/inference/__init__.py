@@ -1,0 +1,1 @@
+"""Inference on arrays: the sandwich, tests and resampling."""

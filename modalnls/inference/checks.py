@@ -1,0 +1,111 @@
+"""Tests of the model itself: the mean function's form, skewness, and nested comparisons."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from modalnls._typing import Floats, Indices
+from modalnls.estimation.methods import Tuned
+from modalnls.estimation.sample import solve_gram
+from modalnls.inference.sandwich import CovarianceType, Linearization, factorize, jacobian_of
+
+# An added constant is offered as the cure only on evidence at this level.
+_CURE_LEVEL = 0.001
+
+
+class FormTest(NamedTuple):
+    """A RESET-type test. `constant_mends` says that an added constant explains the misfit."""
+
+    statistic: float
+    pvalue: float
+    df: int
+    constant_mends: bool = False
+
+
+def reset_test(fit: Tuned, free: Indices, kind: CovarianceType) -> FormTest | None:
+    """A robust score test for adding a cubic in the fitted values; None if there is no room."""
+    fitted = np.nan_to_num(fit.sample.fitted(fit.beta))
+    linear = Linearization.at(fit, free)
+    # The powers are capped, or the few largest fitted values would decide the test alone.
+    visible = fitted[linear.weight > 1e-3]
+    if len(visible) < len(free) + 6:
+        return None
+    low, high = np.quantile(visible, [0.01, 0.99])
+    if not high - low > 1e-9 * max(abs(low), abs(high)):
+        return None
+    level = (np.clip(fitted, low, high) - visible.mean()) / (high - low)
+    extra = fit.sample.precision[:, None] * level[:, None] ** np.array([0, 2, 3])
+    statistic, df = _score_test(linear, extra, kind)
+    if not df:
+        return None
+    constant, room = _score_test(linear, extra[:, :1], kind)
+    explains = df == 1 or special.chdtrc(df - 1, max(statistic - constant, 0)) > _CURE_LEVEL
+    mends = bool(room and special.chdtrc(1, constant) < _CURE_LEVEL and explains)
+    pvalue = special.fdtrc(df, linear.df(kind), statistic / df)
+    return FormTest(statistic / df, float(pvalue), df, mends)
+
+
+def _score_test(linear: Linearization, extra: Floats, kind: CovarianceType) -> tuple[float, int]:
+    """Return the chi-squared statistic for adding these columns, and how many of them are new."""
+    extra = extra * linear.fit.kept[:, None]
+    extra = extra @ factorize(extra, linear.weight)[0]
+    extra -= linear.basis @ (linear.basis.T @ (linear.weight[:, None] * extra))
+    values, vectors = np.linalg.eigh(extra.T @ (linear.weight[:, None] * extra))
+    extra = extra @ vectors[:, values > 1e-9]
+    scores = linear.psi[:, None] * extra
+    if kind.dependence is not None:
+        meat = kind.dependence.meat(scores)
+    elif kind.name == "nonrobust":
+        meat = extra.T @ extra * (linear.psi @ linear.psi) / linear.fit.kept.sum()
+    else:
+        meat = scores.T @ scores
+    total = scores.sum(axis=0)
+    return float(total @ solve_gram(meat, total)), extra.shape[1]
+
+
+def skewness(residuals: Floats) -> float:
+    """Return the octile skewness if it is both large and significant, else 0."""
+    low, middle, high = np.quantile(np.clip(residuals, -1e150, 1e150), [0.125, 0.5, 0.875])
+    if not high > low:
+        return 0.0
+    skew = float((high + low - 2 * middle) / (high - low))
+    # Under symmetric errors its variance is about 1.15 / n.
+    return skew if abs(skew) > max(0.1, 3 * np.sqrt(1.15 / len(residuals))) else 0.0
+
+
+def nested_test(
+    larger: Tuned, free: Indices, smaller: Tuned, kept: Indices, kind: CovarianceType
+) -> tuple[float, int, float]:
+    """Return F and its degrees of freedom for two fits that share one loss, spread and rows.
+
+    Twice the rise in loss is put on the chi-squared scale by the sandwich, along the direction
+    in which the fits differ. For linear least squares that is the Wald statistic.
+    """
+    linear = Linearization.at(larger, free)
+    inner, bread, _, _ = linear.sandwich(kind)
+    weighted = linear.basis.T * linear.weight
+    tangent = jacobian_of(smaller.sample, smaller.beta, kept) * larger.kept[:, None]
+    tangent = weighted @ (tangent @ factorize(tangent, linear.weight)[0])
+    df = tangent.shape[0] - tangent.shape[1]
+    if df < 1:
+        raise ValueError("The restricted model must have fewer free parameters than this one.")
+    vectors, overlap, _ = np.linalg.svd(tangent)
+    if overlap.min(initial=1.0) < 0.9:
+        raise ValueError("The restricted model is not nested in this one.")
+    lost = vectors[:, tangent.shape[1] :]
+    gap = larger.sample.fitted(larger.beta) - smaller.sample.fitted(smaller.beta)
+    gap = np.where(linear.weight > 0, gap * larger.sample.precision, 0.0)
+    effect = lost.T @ (weighted @ gap)
+    forecast = effect @ solve_gram(lost.T @ np.linalg.pinv(bread) @ lost, effect)
+    wald = effect @ solve_gram(lost.T @ inner @ lost, effect)
+    losses = [fit.loss.terms(fit.used.residuals(fit.beta)).rho.sum() for fit in (smaller, larger)]
+    rise = max(2 * (losses[0] - losses[1]), 0.0)
+    return float(wald * rise / forecast / df) if forecast > 0 else 0.0, df, linear.df(kind)
+
+
+def under_loss_of(fit: Tuned, other: Tuned) -> Tuned:
+    """Give `other`'s mean function the loss, spread and rows of `fit`."""
+    sample = replace(other.sample, precision=fit.sample.precision)
+    return replace(other, sample=sample, kept=fit.kept, loss=fit.loss, spread=None)

@@ -1,0 +1,193 @@
+"""Theorem 2's covariance, Xi^-1 Omega Xi^-1 / n, with J = G / v:
+
+    Xi = sum(psi' J J') / n        Omega = sum(psi^2 J J') / n
+
+Everything is computed in an orthonormal basis of the weighted Jacobian, so that badly scaled or
+nearly collinear parameters lose no more digits than they must.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices, Mask
+from modalnls.estimation.losses import Squared
+from modalnls.estimation.methods import Tuned
+from modalnls.estimation.sample import Sample
+from modalnls.inference.dependence import Autocorrelation, Clusters
+
+COV_TYPES = ("HC0", "HC1", "HC2", "HC3", "nonrobust", "cluster", "HAC")
+#: Directions weaker than this, among unit-length columns, are not identified (as in R's lm).
+RANK_TOLERANCE = 1e-7
+#: A row with a leverage above this is fitted exactly, whatever its response.
+FULL_LEVERAGE = 1 - 1e-7
+
+
+@dataclass(frozen=True)
+class CovarianceType:
+    """One of `COV_TYPES`, with the clusters or lags that it needs."""
+
+    name: str = "HC3"
+    dependence: Clusters | Autocorrelation | None = None
+
+
+@dataclass(frozen=True)
+class Covariance:
+    """The covariance of all parameters, with zeros for those that were not estimated freely.
+
+    Attributes
+    ----------
+    estimated : ndarray
+        The positions that `xi` and `omega` cover: selected, and not on a bound.
+    unidentified : ndarray of bool
+        Parameters whose entries in `matrix` hold only for combinations that are identified.
+    one_row : ndarray of bool
+        Parameters that rest mainly on a row with leverage 1.
+    repaired : bool
+        Whether negative eigenvalues of a two-way clustered covariance were set to zero.
+    """
+
+    matrix: Floats
+    xi: Floats
+    omega: Floats
+    df: float
+    estimated: Indices
+    unidentified: Mask
+    one_row: Mask
+    leverage: Floats
+    repaired: bool = False
+
+
+def factorize(matrix: Floats, weights: Floats | None = None) -> tuple[Floats, Floats, Mask]:
+    """Return T such that `matrix @ T` has orthonormal weighted columns, and its inverse.
+
+    The third result marks the columns that take part in a linear dependence.
+    """
+    triangle = np.zeros((0, matrix.shape[1]))
+    for first in range(0, len(matrix), step := max(4096, 4 * matrix.shape[1])):
+        block = matrix[first : first + step]
+        if weights is not None:
+            block = block * np.sqrt(weights[first : first + step, None])
+        triangle = np.linalg.qr(np.vstack([triangle, block]), mode="r")
+    sizes = np.sqrt((triangle**2).sum(axis=0))
+    sizes[~(sizes > 1e-150)] = 1.0
+    _, values, vectors = np.linalg.svd(triangle / sizes)
+    rank = int((values > RANK_TOLERANCE).sum())
+    tangled = np.sqrt((vectors[rank:] ** 2).sum(axis=0)) > 1e-4
+    kept, values = vectors[:rank], values[:rank]
+    return kept.T / values / sizes[:, None], values[:, None] * kept * sizes, tangled
+
+
+class Linearization:
+    """A fit's scores and curvature along the columns of a Jacobian, which it takes over."""
+
+    def __init__(self, fit: Tuned, jacobian: Floats) -> None:
+        self.fit = fit
+        self.residuals = np.where(fit.kept, fit.sample.residuals(fit.beta), 0.0)
+        _, self.psi, weight, curvature = fit.loss.terms(self.residuals)
+        self.weight, self.curvature = weight * fit.kept, curvature * fit.kept
+        if fit.spread is not None:
+            # The spread follows the fit, so under skewed errors it moves the scores too.
+            drift = fit.spread.log_slope(fit.sample.fitted(fit.beta)) / fit.sample.precision
+            pull = self.curvature * np.where(self.weight > 0, self.residuals, 0.0) + self.psi
+            self.curvature = self.curvature + np.where(self.weight > 0, pull * drift, 0.0)
+        jacobian[~fit.kept] = 0.0
+        self.to_parameters, self.from_parameters, self.tangled = factorize(jacobian, self.weight)
+        self.basis = jacobian @ self.to_parameters
+
+    @classmethod
+    def at(cls, fit: Tuned, free: Indices) -> "Linearization":
+        """Linearize in the parameters at `free`."""
+        return cls(fit, jacobian_of(fit.sample, fit.beta, free))
+
+    @cached_property
+    def leverage(self) -> Floats:
+        """The diagonal of the hat matrix of sqrt(w) J."""
+        visible = np.where(self.weight[:, None] > 0, self.basis, 0.0)
+        return np.minimum(self.weight * np.einsum("ij,ij->i", visible, visible), 1.0)
+
+    def bread(self, kind: CovarianceType) -> Floats:
+        """Return n Xi in the basis."""
+        if kind.name == "nonrobust":
+            return self.curvature.sum() / self.fit.kept.sum() * (self.basis.T @ self.basis)
+        return self.basis.T @ (self.curvature[:, None] * self.basis)
+
+    def meat(self, kind: CovarianceType) -> Floats:
+        """Return n Omega in the basis."""
+        (n, k), psi = self.basis.shape, self.psi
+        pooled = psi @ psi / (self.fit.kept.sum() - k * isinstance(self.fit.loss, Squared))
+        if kind.name == "nonrobust":
+            return pooled * (self.basis.T @ self.basis)
+        if kind.dependence is not None:
+            return kind.dependence.meat(psi[:, None] * self.basis) * kind.dependence.correction(
+                n, k
+            )
+        if kind.name in ("HC2", "HC3"):
+            psi = psi / np.maximum(1 - self.leverage, 1e-300) ** (0.5 if kind.name == "HC2" else 1)
+            # Such a row's residual is zero by construction, so the others' variance stands in.
+            psi = np.where(self.leverage > FULL_LEVERAGE, np.sqrt(pooled), psi)
+        scores = psi[:, None] * self.basis
+        return (scores.T @ scores) * (n / (n - k) if kind.name == "HC1" else 1.0)
+
+    def sandwich(self, kind: CovarianceType) -> tuple[Floats, Floats, Floats, bool]:
+        """Return the covariance, bread and meat in the basis, and whether the meat was repaired."""
+        bread, meat = self.bread(kind), self.meat(kind)
+        repaired = False
+        if isinstance(kind.dependence, Clusters) and len(kind.dependence.codes) == 2:
+            # Repairing in this basis, not the parameters', keeps the result free of their units.
+            values, vectors = np.linalg.eigh(meat)
+            if repaired := bool(len(values) and values[0] < -1e-12 * values[-1]):
+                meat = (vectors * np.maximum(values, 0)) @ vectors.T
+        inverse = np.linalg.pinv(np.nan_to_num(bread), rcond=1e-15, hermitian=True)
+        return inverse @ meat @ inverse, bread, meat, repaired
+
+    def df(self, kind: CovarianceType) -> float:
+        """The degrees of freedom of t and F quantiles."""
+        if isinstance(kind.dependence, Clusters):
+            return kind.dependence.df
+        return len(self.basis) - self.basis.shape[1]
+
+
+def jacobian_of(sample: Sample, beta: Floats, free: Indices) -> Floats:
+    """Return J for every row."""
+    jacobian = np.empty((len(sample), len(free)))
+    for span, block in sample.jacobians(beta, free):
+        jacobian[span] = block
+    return jacobian
+
+
+def on_bound(fit: Tuned) -> Mask:
+    """Mark the selected parameters that lie on a bound."""
+    bound = np.zeros(len(fit.beta), dtype=bool)
+    if fit.sample.bounds is not None:
+        lower, upper = fit.sample.bounds
+        bound[fit.free] = ((fit.beta <= lower) | (fit.beta >= upper))[fit.free]
+    return bound
+
+
+def covariance(fit: Tuned, kind: CovarianceType) -> Covariance:
+    """Return the sandwich on the selected set, holding parameters on a bound fixed."""
+    estimated = fit.free[~on_bound(fit)[fit.free]]
+    linear, n = Linearization.at(fit, estimated), len(fit.sample)
+    inner, bread, meat, repaired = linear.sandwich(kind)
+    out, back = linear.to_parameters, linear.from_parameters
+    matrix, unidentified = np.zeros((len(fit.beta),) * 2), np.zeros(len(fit.beta), dtype=bool)
+    block = out @ inner @ out.T
+    matrix[np.ix_(estimated, estimated)] = (block + block.T) / 2
+    unidentified[estimated] = linear.tangled
+    one_row, lone = np.zeros_like(unidentified), linear.leverage > FULL_LEVERAGE
+    sway = (linear.basis[lone] @ out.T) ** 2 * linear.weight[lone, None]
+    one_row[estimated] = sway.sum(axis=0) > 0.25 * (out * out).sum(axis=1)
+    xi, omega = back.T @ bread @ back / n, back.T @ meat @ back / n
+    return Covariance(
+        matrix,
+        xi,
+        omega,
+        linear.df(kind),
+        estimated,
+        unidentified,
+        one_row,
+        linear.leverage,
+        repaired,
+    )

@@ -1,0 +1,1 @@
+"""The models, which join data, estimation, inference and results."""

@@ -1,0 +1,107 @@
+"""From the constructor's arguments to a mean function, its parameters and its terms."""
+
+from typing import Any
+
+import numpy as np
+
+from modalnls._typing import Floats, Mask
+from modalnls.data.dataset import Dataset
+from modalnls.data.parameters import Layout, by_name, finite_numbers
+from modalnls.estimation.methods import Tuned
+from modalnls.estimation.start import search_rows
+from modalnls.estimation.terms import Terms
+from modalnls.exceptions import IdentificationError, listing
+from modalnls.functions.base import MeanFunction, Parameter
+from modalnls.functions.user import UserFunction, nudge
+from modalnls.inference.sandwich import factorize
+
+
+def mean_function(
+    g: Any, jac: Any, start: Any, data: Dataset, from_formula: bool
+) -> tuple[MeanFunction, list[Parameter]]:
+    """Return g as a MeanFunction, with its parameters under the names that `start` gives."""
+    if not callable(g):
+        raise TypeError(f"g must be a mean function, such as expmodel, or a callable, not {g!r}.")
+    if jac is not None and (isinstance(g, MeanFunction) or not callable(jac)):
+        raise TypeError("jac must be a callable, and goes with a callable g alone.")
+    named = by_name(start, "start")
+    if not isinstance(g, MeanFunction):
+        by_column = [Parameter(name, j) for j, name in enumerate(data.columns)]
+        if named is not None and not (from_formula and set(named) <= set(data.columns)):
+            parameters = [Parameter(name) for name in named]
+        elif named is None and start is not None:
+            count = len(finite_numbers(start, "start"))
+            parameters = [Parameter(f"b{j}") for j in range(count)]
+            parameters = by_column if count == len(by_column) else parameters
+        else:
+            parameters = by_column
+        return UserFunction(g, jac, parameters), parameters
+    parameters = g.parameters(data.columns)
+    if named and len(named) == len(parameters) and not any(p.name in named for p in parameters):
+        parameters = [p._replace(name=name) for p, name in zip(parameters, named, strict=True)]
+    return g, parameters
+
+
+def checked(g: MeanFunction, data: Dataset, beta: Floats) -> MeanFunction:
+    """Try a user's function at its start, and settle how it is differentiated."""
+    if not isinstance(g, UserFunction):
+        return g
+    g.check(data.X, beta)
+    return g.verified(data.X, nudge(data.X, beta, g.parameters(data.columns)))
+
+
+def penalized_terms(layout: Layout, penalized: Mask, limits: tuple[Floats, Floats] | None) -> Terms:
+    """Group the penalized parameters by term, and tie each interaction to its main effects."""
+    parts = [(term, term.positions[penalized[term.positions]]) for term in layout.terms]
+    parts = [(term, positions) for term, positions in parts if len(positions)]
+    parents = tuple(
+        tuple(k for k, (other, _) in enumerate(parts) if frozenset() < other.factors < term.factors)
+        if len(term.factors) > 1
+        else ()
+        for term, _ in parts
+    )
+    required = frozenset(
+        k
+        for k, (_, positions) in enumerate(parts)
+        if limits is not None and ((limits[0][positions] > 0) | (limits[1][positions] < 0)).any()
+    )
+    names = tuple(term.name if len(p) > 1 else layout.names[p[0]] for term, p in parts)
+    return Terms(len(layout.names), names, tuple(p for _, p in parts), parents, required)
+
+
+def refuse_collinear(data: Dataset, sets: list[slice]) -> None:
+    """Refuse linear dependence within any of these sets of columns."""
+    for columns in sets:
+        size = len(range(data.X.shape[1])[columns])
+        # A few rows are enough to prove full rank; only a failure needs them all.
+        few = data.X[:: len(data.y) // search_rows(size) + 1, columns]
+        if factorize(few)[2].any() and (tangled := factorize(data.X[:, columns])[2]).any():
+            names = np.array(data.columns, dtype=object)[columns][tangled]
+            empty = [name for name in names if not data.X[:, data.columns.index(name)].any()]
+            if empty:
+                raise IdentificationError(
+                    f"Column {listing(map(repr, empty))} is 0 in every row that is used, so its "
+                    "coefficient is not identified. Remove it."
+                )
+            raise IdentificationError(
+                f"The columns {listing(map(repr, names), 12)} are collinear, so their coefficients "
+                "are not separately identified. Remove one, or centre a variable before taking "
+                "its powers."
+            )
+
+
+def refuse_unused(g: MeanFunction, X: Floats, fit: Tuned, names: list[str]) -> None:
+    """Refuse parameters that leave g unchanged at any value."""
+    beta, positions = fit.beta, np.arange(len(fit.beta))
+
+    def idle(j: int) -> bool:
+        trials = (np.where(positions == j, value, beta) for value in (0, 1e-6, 1, -1, 1e3))
+        reference = g.value(X, beta)
+        return all(np.array_equal(g.value(X, trial), reference, equal_nan=True) for trial in trials)
+
+    flat = fit.free[fit.solution.expansion.gram.diagonal() == 0]
+    if unused := [names[j] for j in flat if idle(j)]:
+        raise IdentificationError(
+            f"g does not use the parameter {listing(map(repr, unused))}: no value of it changes "
+            "the fit. Remove it, or check the start."
+        )

@@ -1,0 +1,72 @@
+"""Penalized modal regression."""
+
+from typing import Any
+
+from modalnls.estimation.methods import ModalRegression
+from modalnls.estimation.penalties import Penalty
+from modalnls.models import options
+from modalnls.models.base import PenalizedModel
+from modalnls.results.base import ResultsWrapper
+
+
+class PenalizedModalNLS(PenalizedModel):
+    """Nonlinear regression that outliers cannot move, with variable selection.
+
+    The estimator is SCAD-penalized modal regression, fitted by MEM from a high-breakdown start.
+    The arguments are those of :class:`~modalnls.models.base.PenalizedModel`.
+    """
+
+    title = "Penalized Modal Regression Results"
+
+    def fit(
+        self,
+        penalty: str | Penalty | None = "scad",
+        *,
+        alpha: str | float = "auto",
+        criterion: str = "ebic",
+        standardize: bool = True,
+        bandwidth: str | float = "auto",
+        spread: str = "auto",
+        start_params: Any = None,
+        cov_type: str = "HC3",
+        cov_kwds: dict[str, Any] | None = None,
+    ) -> ResultsWrapper:
+        """Fit, select and compute standard errors.
+
+        Parameters
+        ----------
+        penalty : {"scad", "mcp", "lasso", "adaptive_lasso", "bridge"}, Penalty or None
+            None keeps every parameter.
+        alpha : "auto" or float
+            The penalty's level. With "auto" the kept terms are refitted without shrinkage; with a
+            number, the penalized solution is reported.
+        criterion : {"ebic", "bic", "aic", "cv"}
+            What "auto" minimises.
+        standardize : bool
+            Whether a term is penalized by its effect on the fit, whatever its units. False
+            penalizes the raw coefficients, as in the paper's (2.3).
+        bandwidth : "auto", "mode" or float
+            "auto" aims at efficiency, and "mode" at the conditional mode. A number is h itself,
+            and means a constant spread.
+        spread : {"auto", "constant", "varying"}
+            Whether the errors' spread follows the fitted value. "auto" tests for it.
+        start_params : sequence or dict, optional
+            Go downhill from exactly here, with no robust search.
+        cov_type : {"HC3", "HC0", "HC1", "HC2", "nonrobust", "cluster", "HAC"}
+            Every type uses t quantiles.
+        cov_kwds : dict, optional
+            For "cluster", `groups`: an array, a column's name, or two of them. For "HAC",
+            `maxlags`. For both, `use_correction`.
+
+        Returns
+        -------
+        Results
+        """
+        width = options.number_or(bandwidth, "bandwidth", ["auto", "mode"])
+        spread = options.choice(spread, "spread", ["auto", "constant", "varying"])
+        if spread == "varying" and not isinstance(width, str):
+            raise ValueError('A numeric bandwidth means a constant spread, not spread="varying".')
+        method = ModalRegression(width, spread)
+        return self._fit(
+            method, penalty, alpha, criterion, standardize, start_params, cov_type, cov_kwds
+        )

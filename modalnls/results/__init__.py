@@ -1,0 +1,1 @@
+"""What the user gets back: results, tests, tables and plots."""

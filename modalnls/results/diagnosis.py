@@ -1,0 +1,131 @@
+"""What makes a fit doubtful. Each finding is a warning, and a note in the summary."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from modalnls._typing import Indices
+from modalnls.estimation.losses import Squared
+from modalnls.estimation.methods import Tuned
+from modalnls.estimation.scale import find_mass_point
+from modalnls.estimation.start import search_rows
+from modalnls.exceptions import (
+    BoundaryWarning,
+    ConvergenceWarning,
+    ExactFitWarning,
+    IdentificationWarning,
+    MassPointWarning,
+    ModalNLSWarning,
+    listing,
+)
+from modalnls.inference.dependence import Clusters
+from modalnls.inference.sandwich import FULL_LEVERAGE, factorize, jacobian_of, on_bound
+
+if TYPE_CHECKING:
+    from modalnls.results.base import Results
+
+# A row with less weight than this has no say.
+_REJECTED = 0.05
+# Smaller clusters are often all outliers by chance.
+_SMALLEST_CLUSTER = 5
+
+
+def is_exact(fit: Tuned) -> bool:
+    """Say whether the residual scale is mere rounding."""
+    # A robust scale stops at the resolution; that of least squares goes on down.
+    limit = 0.01 if isinstance(fit.loss, Squared) else 1.001
+    return fit.scale <= limit * fit.used.resolution
+
+
+def diagnose(results: "Results") -> list[ModalNLSWarning]:
+    """List the findings, the gravest first."""
+    return [*_convergence(results), *_identification(results), *_rows(results), *_response(results)]
+
+
+def _convergence(results: "Results") -> Iterator[ModalNLSWarning]:
+    if not results.converged:
+        yield ConvergenceWarning(
+            "The fit did not converge: the optimality conditions do not hold at this estimate. "
+            "Try another start or bounds, and check that the data can determine each parameter."
+        )
+
+
+def _identification(results: "Results") -> Iterator[ModalNLSWarning]:
+    names, covariance = np.array(results.names, dtype=object), results.covariance
+    if (tangled := names[covariance.unidentified]).size:
+        problem = "are not separately identified" if len(tangled) > 1 else "is not identified"
+        yield IdentificationWarning(
+            f"{listing(tangled)} {problem}: other values give the same fit, so there is no "
+            "standard error. Remove or fix a parameter, or try another start."
+        )
+    elif (tangled := names[_tangled_before_selection(results)]).size:
+        yield IdentificationWarning(
+            f"{listing(tangled)}: not separately identified in the full model, so it is arbitrary "
+            "which of them selection kept."
+        )
+    if (bound := names[on_bound(results.fit)]).size:
+        yield BoundaryWarning(
+            f"{listing(bound)}: the estimate is at its bound, where the usual tests do not apply. "
+            "The other standard errors treat it as fixed."
+        )
+
+
+def _tangled_before_selection(results: "Results") -> Indices:
+    pilot = results.estimate.pilot
+    if pilot is None or not pilot.sample.g.has_local_optima:
+        return np.zeros(0, dtype=int)
+    # A few rows are enough to prove full rank; only a failure needs them all.
+    for sample in (pilot.used.thinned(search_rows(len(pilot.free))), pilot.used):
+        tangled = factorize(jacobian_of(sample, pilot.beta, pilot.free))[2]
+        if not tangled.any():
+            break
+    return pilot.free[tangled]
+
+
+def _rows(results: "Results") -> Iterator[ModalNLSWarning]:
+    data, covariance = results.model.dataset, results.covariance
+    lone = np.flatnonzero(covariance.leverage > FULL_LEVERAGE)
+    if len(lone):
+        rows = listing([*map(data.rows.describe, lone[:8]), *lone[8:]])
+        resting = listing(np.array(results.names, dtype=object)[covariance.one_row]) or "the fit"
+        yield IdentificationWarning(
+            f"Leverage is 1 in {rows}: the fit passes through such a row whatever its value, so "
+            f"the data cannot check the standard error of {resting}."
+        )
+    rejected = results.weights < _REJECTED
+    if rejected.mean() > 0.5 and getattr(results.settings.method, "bandwidth", "") != "mode":
+        yield IdentificationWarning(
+            f"The bandwidth rejects {rejected.sum()} of the {len(rejected)} rows, so the fit "
+            "describes a minority of the data. Try a wider bandwidth or another start."
+        )
+        return
+    if not isinstance(results.fit.loss, Squared):
+        rejected |= results.outliers
+    lost = [name for name, rows in data.levels.items() if rejected[rows].all()]
+    if isinstance(clusters := results.kind.dependence, Clusters):
+        for codes in clusters.codes:
+            gone = (np.bincount(codes, ~rejected) == 0) & (np.bincount(codes) >= _SMALLEST_CLUSTER)
+            firsts = np.unique(codes, return_index=True)[1][gone]
+            lost += [f"the cluster of {data.rows.describe(int(first))}" for first in firsts]
+    if lost:
+        yield IdentificationWarning(
+            f"Every row with {listing(lost)} is rejected as an outlier, so the fit says nothing "
+            "about that group."
+        )
+
+
+def _response(results: "Results") -> Iterator[ModalNLSWarning]:
+    data = results.model.dataset
+    if is_exact(results.fit):
+        exact = int((~results.outliers).sum())
+        yield ExactFitWarning(
+            f"The fit is exact for most rows ({exact} of {len(data.y)}), so the scale is zero up "
+            "to rounding and the standard errors mean nothing."
+        )
+    if results.fit.sample.mass_point is not None and (mass := find_mass_point(data.y)):
+        yield MassPointWarning(
+            f"{data.response} has a mass point: {mass[1] / len(data.y):.0%} of its values equal "
+            f"{mass[0]:g}. A robust fit is drawn to it, and may say little about the other rows. "
+            "Consider modelling the two parts separately."
+        )

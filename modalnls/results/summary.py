@@ -1,0 +1,145 @@
+"""What the summary says."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from modalnls.estimation.losses import Modal, Squared
+from modalnls.exceptions import listing
+from modalnls.functions.index import expmodel
+from modalnls.inference.checks import skewness
+from modalnls.inference.dependence import Autocorrelation, Clusters
+from modalnls.inference.sandwich import on_bound
+from modalnls.results.diagnosis import is_exact
+from modalnls.results.render import Facts, Summary, Table, estimates_table, number
+
+if TYPE_CHECKING:
+    from modalnls.results.base import Results
+
+_FORM_LEVEL = 0.01
+_MOST_NAMED = 40
+
+
+def summarize(results: "Results", alpha: float, title: str | None) -> Summary:
+    """Assemble the summary."""
+    warnings = [f"Warning: {finding}" for finding in results.findings]
+    notes = [*warnings, *_model_notes(results), *_selection_notes(results), *_fit_notes(results)]
+    facts = Facts(_model_facts(results), _fit_facts(results), title or results.model.title)
+    return Summary([facts, _coefficients(results, alpha)], notes)
+
+
+def _model_facts(results: "Results") -> list[tuple[str, str]]:
+    settings = results.settings
+    facts = [
+        ("Dep. Variable:", results.model.dataset.response),
+        ("Model:", type(results.model).__name__),
+        ("Mean function:", results.model.g.name),
+        ("Penalty:", str(settings.penalty) if results.was_penalized else "none"),
+    ]
+    if results.was_penalized:
+        source = settings.criterion.upper() if settings.alpha is None else "given"
+        facts.append(("Penalty alpha:", f"{number(results.alpha)} ({source})"))
+        facts.append(("Parameters kept:", f"{results.selected.sum()} of {len(results.params)}"))
+    facts.append(("Covariance Type:", results.cov_type))
+    if isinstance(dependence := results.kind.dependence, Clusters):
+        facts.append(("No. Clusters:", " and ".join(map(str, dependence.counts))))
+    elif isinstance(dependence, Autocorrelation):
+        facts.append(("Lags (Bartlett):", str(dependence.maxlags)))
+    return [*facts, ("Converged:", "yes" if results.converged else "NO")]
+
+
+def _fit_facts(results: "Results") -> list[tuple[str, str]]:
+    outliers, form = int(results.outliers.sum()), results.form_test
+    facts = [
+        ("No. Observations:", str(results.nobs)),
+        ("Rows dropped:", str(int((~results.model.dataset.rows.used).sum()))),
+        ("Df Residuals:", str(results.df_resid)),
+        ("Outliers:", f"{outliers} ({outliers / results.nobs:.1%})"),
+        ("Scale:", number(results.scale)),
+    ]
+    if isinstance(results.fit.loss, Modal):
+        facts.append(("Bandwidth:", number(results.bandwidth)))
+        facts.append(("Spread:", str(results.fit.spread or "constant")))
+    return facts if form is None else [*facts, ("RESET p-value:", f"{form.pvalue:.3f}")]
+
+
+def _coefficients(results: "Results", alpha: float) -> Table:
+    marks = {
+        "at bound": on_bound(results.fit),
+        "not identified": results.covariance.unidentified,
+        "one row": results.covariance.one_row,
+        "shrunk": results.estimate.shrunk,
+        "exact": results.selected & is_exact(results.fit),
+    }
+    shown = np.flatnonzero(results.selected)
+    names = [
+        results.names[j] + "".join(f" ({mark})" for mark, where in marks.items() if where[j])
+        for j in shown
+    ]
+    tests = np.column_stack(
+        [results.bse, results.tvalues, results.pvalues, results.conf_int(alpha)]
+    )
+    tests[marks["exact"]] = np.nan
+    return estimates_table(names, [results.params[shown], *tests[shown].T], alpha)
+
+
+def _model_notes(results: "Results") -> Iterator[str]:
+    model = results.model
+    if model.g.name == "formula":
+        yield f"Formula: {model.formula}"
+    if model.dataset.weights is not None:
+        yield "Rows have precision weights; the scale is that of a row with weight 1."
+
+
+def _selection_notes(results: "Results") -> Iterator[str]:
+    estimate, layout = results.estimate, results.model.layout
+    if not results.was_penalized:
+        if results.settings.penalty is not None:
+            yield "No parameter is penalized, so none can be dropped. To select, name them in the model's penalized=[...]."
+        return
+    dropped = []
+    for term in layout.terms:
+        gone = term.positions[~results.selected[term.positions]]
+        whole = len(gone) == len(term.positions) > 1
+        dropped += [term.name] if whole else [layout.names[j] for j in gone]
+    yield f"Dropped: {listing(dropped, _MOST_NAMED) or 'none'}."
+    if results.settings.alpha is None:
+        yield "Coefficients are refitted on the kept terms, with the shrinkage removed."
+        for verb, terms in (("added", estimate.added), ("dropped", estimate.dropped)):
+            if terms:
+                yield f"After the path, the last search {verb} {listing(terms, _MOST_NAMED)}."
+    elif estimate.shrunk.any():
+        yield "Coefficients marked (shrunk) are biased towards zero; refit() removes that."
+    yield "Intervals and p-values take the selected model as given."
+
+
+def _fit_notes(results: "Results") -> Iterator[str]:
+    fit, form = results.fit, results.form_test
+    if aside := int((~fit.kept).sum()):
+        yield f"{aside} rows far out in the columns would move the fit, and are set aside with weight 0."
+    if fit.spread is not None:
+        yield (
+            "The errors' spread varies with the fitted value, and the bandwidth follows it. "
+            "Scale and bandwidth are shown at the median fit."
+        )
+    if results.covariance.repaired:
+        yield "The two-way covariance was indefinite; its negative eigenvalues were set to zero."
+    if not isinstance(fit.loss, Squared) and not is_exact(fit):
+        yield from _centre_note(results)
+    if form is not None and form.constant_mends:
+        cure = "g=shifted_expmodel" if results.model.g is expmodel else "adding one to g"
+        yield f"RESET rejects the mean function, and an added constant would mend it: try {cure}."
+    elif form is not None and form.pvalue < _FORM_LEVEL:
+        yield "RESET rejects the mean function's form: the residuals bend with the fitted values."
+
+
+def _centre_note(results: "Results") -> Iterator[str]:
+    if getattr(results.settings.method, "bandwidth", None) == "mode":
+        yield "The fit estimates the conditional mode, not the mean."
+    elif skew := skewness(results.fit.used.residuals(results.params)):
+        yield (
+            f"The residuals are skewed to the {'right' if skew > 0 else 'left'}. The fit estimates "
+            'a centre between the conditional mode and mean, not the mean; bandwidth="mode" '
+            "estimates the mode."
+        )
