@@ -159,7 +159,7 @@ def _spread(design: Design, rng: Generator) -> dict[str, float]:
 
 
 def spread(runner: Runner) -> list[Row]:
-    """Default settings, 500 draws: how often a varying spread is found, and the slopes' accuracy."""
+    """Default settings, 500 draws: how often the spread is found to vary, and the slopes."""
     cases: dict[str, Design] = {
         "multiplicative lognormal": _multiplicative,
         "grows with the fit and a column": _heteroskedastic,

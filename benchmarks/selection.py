@@ -26,6 +26,7 @@ def default(runner: Runner) -> list[Row]:
     rows = []
     for (name, law), design in cases.items():
         results = runner.run(f"{name} {law}", partial(_trial, design), 500)
+        ratio = results["squares"].sum() / results["oracle"].sum()
         rows.append(
             {
                 "design": name,
@@ -33,7 +34,7 @@ def default(runner: Runner) -> list[Row]:
                 "C": mean(results["C"]),
                 "IC": f"{results['IC'].mean():.3f}",
                 "noise kept": share(results["noise"]),
-                "RMSE / oracle's": f"{(results['squares'].sum() / results['oracle'].sum()) ** 0.5:.3f}",
+                "RMSE / oracle's": f"{ratio**0.5:.3f}",
                 "coverage": mean(results["coverage"]),
                 "failed": failures(results),
             }

@@ -145,7 +145,9 @@ class ColumnEncoder:
                 f"The new data has {table.shape[1]} columns, but the model has {len(self.columns)}."
             )
         X = numeric_matrix(table, self.columns)
-        rows = Rows(table.index, ~np.isnan(X).any(axis=1), tabular or is_pandas(data), table)
+        rows = Rows(
+            table.index, ~np.isnan(np.abs(X).sum(axis=1)), tabular or is_pandas(data), table
+        )
         X = X if rows.used.all() else X[rows.used]
         require_finite(X, self.columns, rows.labels)
         return X, rows

@@ -85,7 +85,7 @@ def as_table(values: Any, name: str) -> pd.DataFrame:
         if isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):
             return pd.DataFrame({0: pd.Series(values)})
         if isinstance(values, np.ma.MaskedArray):
-            values = values.astype(float).filled(np.nan)
+            values = np.ma.filled(values.astype(float), np.nan)
         array = np.asarray(values)
         if array.dtype.kind in "US":
             # numpy turns every number into text if one value is.
@@ -149,7 +149,7 @@ def usable_rows(
 
 def require_finite(values: Floats, names: list[str], labels: pd.Index) -> None:
     """Refuse infinite, undefined and absurdly large values, naming the first."""
-    if values.size and not (-LARGEST < values.min() and values.max() < LARGEST):
+    if values.size and not (values.min() > -LARGEST and values.max() < LARGEST):
         bad = ~(np.abs(values.reshape(len(values), -1)) < LARGEST)
         row, column = np.argwhere(bad)[0]
         value = values.reshape(len(values), -1)[row, column]

@@ -161,7 +161,8 @@ class Design:
         return X
 
     def _levels(self, X: Floats) -> dict[str, Indices]:
-        levels, others = {}, np.ones(X.shape[1], dtype=bool)
+        levels: dict[str, Indices] = {}
+        others = np.ones(X.shape[1], dtype=bool)
         for term, span in self._info.term_slices.items():
             if len(term.factors) == 1 and term.factors[0] in self._codes:
                 codes, labels = self._codes[term.factors[0]]

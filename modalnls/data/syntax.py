@@ -67,7 +67,8 @@ def _marks(text: str) -> Iterator[tuple[int, int, str]]:
 
 def cut_blocks(text: str) -> tuple[str, dict[str, str]]:
     """Replace each {name: terms} by its name, and return the terms by name."""
-    pieces, blocks, opened, done = [], {}, [], 0
+    blocks: dict[str, str] = {}
+    pieces, opened, done = [], [], 0
     for position, _, mark in _marks(text):
         if mark == "{":
             opened.append(position)

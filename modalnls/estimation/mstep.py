@@ -153,7 +153,7 @@ class _Model:
             for length in self._lengths(point, direction, sizes, approach):
                 trial, whole = self._move(point, length * direction, sizes, length * approach)
                 # A gain below rounding cannot be seen in the value, but the step is still right.
-                slight = whole and force @ direction < 1e-12 * self._magnitude(point, level)
+                slight = length * (force @ direction) < 1e-12 * self._magnitude(point, level)
                 if slight or self.value(trial) <= level:
                     return trial, whole and length == 1
                 if hessian is not hessians[-1]:
@@ -180,16 +180,17 @@ class _Model:
     def _lengths(
         self, point: Floats, direction: Floats, sizes: Floats, approach: Floats
     ) -> Iterator[float]:
-        """Try the whole step, then the first zero or bound on the way, then ever shorter steps."""
-        yield 1.0
+        """Go as far as the first zero or bound on the way, or failing that less and less far.
+
+        Leaping past a zero would be quicker, but can land in another local optimum.
+        """
         closing = approach < 0
         first = (sizes[closing] / -approach[closing]).min(initial=1.0)
         if self.bounds is not None:
             moving = direction != 0
             limit = np.where(direction > 0, self.bounds[1], self.bounds[0])
             first = ((limit - point)[moving] / direction[moving]).min(initial=first)
-        if first < 1:
-            yield first * (1 + 1e-12)
+        yield min(first * (1 + 1e-12), 1.0)
         for halvings in range(1, 20):
             yield first * 0.5**halvings
 

@@ -106,15 +106,6 @@ class Path:
         free, loss = np.arange(self.terms.size), self.pilot.loss
         return solve(sample or self.pilot.used, loss, start, free, shrinkage, warm=True, **options)  # type: ignore[arg-type]
 
-    def approach(self, alpha: float) -> Floats:
-        """Return the path's last point at or below `alpha`, as a start for solving there."""
-        beta = self.pilot.beta
-        for level, solution in self:
-            if level > alpha:
-                break
-            beta = solution.beta
-        return beta
-
 
 def _metric(gram: Floats, terms: Terms) -> Floats:
     """Each term's Gram matrix, less what the unpenalized parameters and its parents explain."""

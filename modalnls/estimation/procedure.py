@@ -87,7 +87,7 @@ def estimate(sample: Sample, terms: Terms, start: Start, settings: Settings) -> 
     judge = Judge(pilot, terms, cost, settings.dependence)
     trace = partial(_trace, path, judge, None)
     if settings.alpha is not None:
-        beta = path.approach(settings.alpha) if start.exact is None else start.exact
+        beta = pilot.beta if start.exact is None else start.exact
         fit, shrunk = _penalized(path, settings.alpha, beta, method)
         return Estimate(fit, fit.beta, shrunk, settings.alpha, trace=trace, pilot=pilot)
     if settings.criterion == "cv":
@@ -98,7 +98,7 @@ def estimate(sample: Sample, terms: Terms, start: Start, settings: Settings) -> 
     else:
         alpha, support, beta = judge.along(path)
         support, beta = judge.stepwise(support, beta)
-    penalized = _penalized(path, alpha, path.approach(alpha), method)[0].beta
+    penalized = _penalized(path, alpha, pilot.beta, method)[0].beta
     fit = _finish(method.retune(sample, start, pilot, beta, terms.free(support)), method)
     before = terms.nonzero(penalized)
     added, dropped = (

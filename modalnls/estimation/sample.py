@@ -92,7 +92,7 @@ class Sample:
 
     @cached_property
     def order(self) -> Indices:
-        """The rows in an order that their position, and the columns' order and units, leave alone."""
+        """An order of the rows that is free of their position and the columns' order and units."""
         order = np.argsort(self.y)
         if (np.diff(self.y[order]) > 0).all():
             return order
@@ -167,9 +167,9 @@ class Sample:
             gram += part
             score += (psi * precision) @ jacobian
             total += rho.sum()
-            squares += psi @ psi
+            squares += float(psi @ psi)
             mass += weight.sum()
-            magnitude += abs((factor * y) @ y)
+            magnitude += abs(float((factor * y) @ y))
         if not np.isfinite(total + gram.trace()):
             total = np.inf
         return Expansion(beta, total, score, gram, squares / (mass or 1.0), magnitude, newton)
@@ -190,7 +190,7 @@ def solve_definite(matrix: Floats, right: Floats, ridge: float = 1e-14) -> Float
         return right.copy()
     diagonal = matrix.diagonal()
     padded = matrix.copy()
-    padded.flat[:: len(matrix) + 1] = diagonal * (1 + ridge) + (diagonal == 0)
+    padded.flat[:: len(matrix) + 1] = diagonal * (1 + ridge) + 1e-100 * (diagonal == 0)
     _, solution, failed = lapack.dposv(padded, right)
     return None if failed else solution
 

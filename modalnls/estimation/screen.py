@@ -12,8 +12,11 @@ from modalnls._typing import Floats, Indices, Mask
 from modalnls.estimation.sample import Sample
 
 _CUTOFF = 3.0
-# With few rows for each parameter, none can be spared unless it is absurdly far out.
-_ROWS_PER_PARAMETER, _GROSS_CUTOFF, _GROSS_ROWS = 8, 10.0, 30
+# Rows beyond this in one column would swamp the covariance that the directions come from.
+_GROSS_CUTOFF = 10.0
+# With fewer rows for each parameter, principal components are noise; with fewer still, or with
+# very few rows, none can be spared.
+_ROWS_FOR_DIRECTIONS, _ROWS_TO_KEEP, _FEWEST_ROWS = 8, 3, 24
 _MOST_HELD_OUT = 0.4
 # Keeping a normal sample within each cutoff leaves this share of its standard deviation. The
 # first cutoff is tight, to shed a cluster that has widened the shortest half.
@@ -31,9 +34,9 @@ class Suspects(NamedTuple):
 def screen(sample: Sample, parameters: int, search_rows: int) -> Suspects:
     """Flag rows by robust z-scores along each continuous column and a few telling directions."""
     n = len(sample)
-    thorough = n >= _ROWS_PER_PARAMETER * parameters
+    spare = int(min(_MOST_HELD_OUT * n, n - _ROWS_TO_KEEP * parameters))
     nothing = Suspects(np.zeros(n, dtype=bool), [])
-    if n < (_GROSS_ROWS if not thorough else 2 * _ROWS_PER_PARAMETER):
+    if n < _FEWEST_ROWS or spare < 1:
         return nothing
     X = sample.thinned(search_rows).columns()
     centre, spread = locate(X)
@@ -42,7 +45,7 @@ def screen(sample: Sample, parameters: int, search_rows: int) -> Suspects:
         return nothing
     centre, spread = centre[columns], spread[columns]
     directions, offset = np.zeros((len(columns), 0)), np.zeros(0)
-    if thorough and len(columns) > 1:
+    if n >= _ROWS_FOR_DIRECTIONS * parameters and len(columns) > 1:
         directions, offset = _directions((X[:, columns] - centre) / spread)
     distance, side = np.empty(n), np.empty(n, dtype=int)
     for span, block in sample.blocks():
@@ -51,8 +54,8 @@ def screen(sample: Sample, parameters: int, search_rows: int) -> Suspects:
         worst = np.abs(z).argmax(axis=1)
         signed = z[np.arange(len(z)), worst]
         distance[span], side[span] = np.abs(signed), 2 * worst + (signed > 0)
-    rank = n - 1 - int(_MOST_HELD_OUT * n)
-    cutoff = max(_CUTOFF if thorough else _GROSS_CUTOFF, np.partition(distance, rank)[rank])
+    rank = n - 1 - spare
+    cutoff = max(_CUTOFF, np.partition(distance, rank)[rank])
     rows = distance > cutoff * (1 + 1e-9)
     return Suspects(rows, _clumps(np.flatnonzero(rows), side, distance))
 

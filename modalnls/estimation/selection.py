@@ -78,6 +78,13 @@ class Judge:
             )
         return self._refits[support]
 
+    def _refit_again(self, support: Support, start: Floats) -> Solution:
+        """Refit from a good start; the path's may have been shrunk out of the kernel's reach."""
+        earlier = self._refits.pop(support, None)
+        if earlier is not None and earlier.loss < self.refit(support, start).loss:
+            self._refits[support] = earlier
+        return self.refit(support, start)
+
     def criterion(self, support: Support, start: Floats) -> float:
         """Return the information criterion of the support's refit."""
         fit = 2 * self.factor * self.refit(support, start).loss
@@ -125,7 +132,7 @@ class Judge:
         for term, group, factor in zip(removable, groups, factors, strict=True):
             values = fit.beta[free[group]]
             pull = solve_gram(inverse[np.ix_(group, group)], values)
-            worth = self._worth(factor * (values @ pull), len(group))
+            worth = self._worth(factor * float(values @ pull), len(group))
             forecasts.append((worth, term, group, factor, pull))
         for worth, term, group, factor, pull in sorted(forecasts, key=lambda row: row[:2]):
             if worth > _SAFETY:
@@ -133,7 +140,7 @@ class Judge:
             # Correlated terms take over at once, or the loss might reject the rows they explain.
             start = fit.beta.copy()
             start[free] -= inverse[:, group] @ pull
-            rise = self.refit(support - {term}, start).loss - fit.loss
+            rise = self._refit_again(support - {term}, start).loss - fit.loss
             if self._worth(2 * factor * rise, len(group)) < 1:
                 yield support - {term}
 
@@ -144,7 +151,7 @@ class Judge:
             if not forecasts[term] > 1 / _SAFETY:
                 return
             larger = self.terms.closed(support | {term})
-            free, wider = self.terms.free(larger), self.refit(larger, fit.beta)
+            free, wider = self.terms.free(larger), self._refit_again(larger, fit.beta)
             group = np.flatnonzero(~np.isin(free, self.terms.free(support)))
             fall = 2 * (fit.loss - wider.loss)
             if self._worth(self.factor * fall, len(group)) > 1 / _SAFETY:

@@ -114,15 +114,19 @@ class _Walk:
         relief = self.penalty(here.beta) - self.penalty(there.beta)
         return (fall + relief) / max(modelled + relief, 0.25 * length)
 
-    def is_optimal(self, here: Expansion, beta: Floats, length: float, tolerance: float) -> bool:
-        """Say whether the undamped step to `beta` is negligible and changes no zero."""
+    def is_negligible(self, here: Expansion, length: float, tolerance: float) -> bool:
+        """Say whether a step of this squared length is within the tolerance, or rounding."""
         current = here.beta[self.free]
         rounding = _ROUNDING * (here.magnitude + abs(here.gram.diagonal() @ (current * current)))
-        if not length <= tolerance**2 * here.variance + rounding:
+        return bool(length <= tolerance**2 * here.variance + rounding)
+
+    def is_optimal(self, here: Expansion, beta: Floats, length: float, tolerance: float) -> bool:
+        """Say whether the undamped step to `beta` is negligible, and reaches no zero or bound."""
+        if not self.is_negligible(here, length, tolerance):
             return False
         if self.shrinkage is None and self.bounds is None:
             return True
-        return length <= rounding or bool((self._pattern(beta) == self._pattern(here.beta)).all())
+        return bool((self._pattern(beta) == self._pattern(here.beta)).all())
 
     def _pattern(self, beta: Floats) -> Floats:
         values = beta[self.free]
@@ -143,7 +147,18 @@ class _Walk:
                 not damping or self.is_optimal(here, *self.propose(here, None), tolerance)
             ):
                 return Solution(here, True, iteration)
-            if not length > 0 or failures > 30:
+            if self.is_negligible(here, length, 0.0):
+                # The objective cannot see such a step, but it may settle a zero or a bound.
+                if (self._pattern(beta) == self._pattern(here.beta)).all():
+                    break
+                there = self.expand(beta, here.newton)
+                if there.loss == np.inf:
+                    break
+                if not damping:
+                    return Solution(there, True, iteration + 1)
+                here, damping = there, 0.0
+                continue
+            if failures > 30:
                 break
             near = length < _NEWTON_RANGE**2 * here.variance and not failures
             there = self.expand(beta, near or (here.newton and not failures))

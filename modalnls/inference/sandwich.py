@@ -69,7 +69,7 @@ def factorize(matrix: Floats, weights: Floats | None = None) -> tuple[Floats, Fl
         block = matrix[first : first + step]
         if weights is not None:
             block = block * np.sqrt(weights[first : first + step, None])
-        triangle = np.linalg.qr(np.vstack([triangle, block]), mode="r")
+        triangle = np.asarray(np.linalg.qr(np.vstack([triangle, block]), mode="r"))
     sizes = np.sqrt((triangle**2).sum(axis=0))
     sizes[~(sizes > 1e-150)] = 1.0
     _, values, vectors = np.linalg.svd(triangle / sizes)

@@ -93,9 +93,8 @@ def cluster_codes(groups: Any, rows: Rows) -> tuple[Indices, ...]:
 
 def _codes(labels: pd.Series, rows: Rows) -> Indices:
     if (gaps := is_missing(labels)).any():
-        raise ValueError(
-            f"The cluster label in {labels.name!r} is missing in {rows.describe(int(gaps.argmax()))}."
-        )
+        where = rows.describe(int(gaps.argmax()))
+        raise ValueError(f"The cluster label in {labels.name!r} is missing in {where}.")
     codes = pd.factorize(labels)[0]
     if not codes.any():
         raise ValueError(f"{labels.name!r} has one cluster; at least two are needed.")

@@ -96,7 +96,7 @@ def _selection_notes(results: "Results") -> Iterator[str]:
     estimate, layout = results.estimate, results.model.layout
     if not results.was_penalized:
         if results.settings.penalty is not None:
-            yield "No parameter is penalized, so none can be dropped. To select, name them in the model's penalized=[...]."
+            yield "No parameter is penalized, so none can be dropped. Name some in penalized=[...]."
         return
     dropped = []
     for term in layout.terms:
@@ -117,7 +117,7 @@ def _selection_notes(results: "Results") -> Iterator[str]:
 def _fit_notes(results: "Results") -> Iterator[str]:
     fit, form = results.fit, results.form_test
     if aside := int((~fit.kept).sum()):
-        yield f"{aside} rows far out in the columns would move the fit, and are set aside with weight 0."
+        yield f"{aside} rows far out in the columns would move the fit; they are given weight 0."
     if fit.spread is not None:
         yield (
             "The errors' spread varies with the fitted value, and the bandwidth follows it. "
