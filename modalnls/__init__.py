@@ -12,9 +12,13 @@ from modalnls.exceptions import (
     ModalNLSWarning,
 )
 from modalnls.functions.base import MeanFunction
+from modalnls.functions.curves import exp_decay, gompertz, logistic4, michaelis_menten
 from modalnls.functions.index import expmodel, linear, shifted_expmodel
+from modalnls.functions.link import LinkModel
+from modalnls.functions.production import ces, cobb_douglas, log_ces
 from modalnls.models.least_squares import PenalizedNLS
 from modalnls.models.modal import PenalizedModalNLS
+from modalnls.models.storage import load
 
 __version__ = "0.1.0"
 
@@ -30,13 +34,22 @@ __all__ = [
     "IdentificationError",
     "IdentificationWarning",
     "Lasso",
+    "LinkModel",
     "MassPointWarning",
     "MeanFunction",
     "ModalNLSWarning",
     "PenalizedModalNLS",
     "PenalizedNLS",
     "Penalty",
+    "ces",
+    "cobb_douglas",
+    "exp_decay",
     "expmodel",
+    "gompertz",
     "linear",
+    "load",
+    "log_ces",
+    "logistic4",
+    "michaelis_menten",
     "shifted_expmodel",
 ]

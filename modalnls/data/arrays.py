@@ -123,6 +123,10 @@ class ColumnEncoder:
     columns: list[str]
     named: bool
 
+    def factors(self, variables: pd.DataFrame) -> dict[str, list[Any]]:
+        """Arrays have no factors."""
+        return {}
+
     def encode(self, data: Any) -> tuple[Floats, Rows]:
         """Return X for the complete rows of `data`, and which those are."""
         if isinstance(data, pd.Series) and set(self.columns) <= set(map(_as_name, data.index)):

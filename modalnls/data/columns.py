@@ -102,11 +102,17 @@ def as_variable(column: pd.Series) -> Any:
     return as_labels(column)
 
 
-def as_labels(column: pd.Series, whole: bool = False) -> Any:
-    """Prepare a complete column as a factor, with no level that the data lack.
+def without_gaps(column: pd.Series, used: Mask) -> pd.Series:
+    """Return the used rows, as integers again if only missing values made them floats."""
+    part = column[used]
+    floats = isinstance(column.dtype, np.dtype) and column.dtype.kind == "f"
+    if floats and column.hasnans and (part % 1 == 0).all() and (part.abs() < 2**53).all():
+        return part.astype(np.int64)
+    return part
 
-    `whole` turns 1.0 into 1, for integers that became floats only because some were missing.
-    """
+
+def as_labels(column: pd.Series) -> Any:
+    """Prepare a complete column as a factor, with no level that the data lack."""
     values = _distinct(column)
     seen: dict[str, str] = {}
     for value in values:
@@ -121,6 +127,4 @@ def as_labels(column: pd.Series, whole: bool = False) -> Any:
         return pd.Categorical.from_codes(used.cat.codes.to_numpy(), labels)  # type: ignore[arg-type]
     if all(isinstance(value, bool | np.bool_) for value in values):
         return column.to_numpy(dtype=bool)
-    if whole and all(isinstance(value, float) and value.is_integer() for value in values):
-        return column.to_numpy(dtype=np.int64)
     return np.array(column.tolist(), dtype=object)

@@ -1,6 +1,6 @@
 """The checked data of a model, and the link back to the user's rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -166,6 +166,8 @@ class ColumnGroup(NamedTuple):
     columns: range
     factors: frozenset[str]
     aliases: tuple[str, ...] = ()
+    #: For a lone factor: its levels, and the row of the design matrix for each.
+    coding: tuple[tuple[Any, ...], Floats] | None = None
 
 
 class Encoder(Protocol):
@@ -173,6 +175,9 @@ class Encoder(Protocol):
 
     def encode(self, data: Any) -> tuple[Floats, Rows]:
         """Return X for the complete rows of `data`, and which those are."""
+
+    def factors(self, variables: pd.DataFrame) -> dict[str, list[Any]]:
+        """Return the levels of the variables that are factors, with the reference first."""
 
 
 @dataclass(frozen=True)
@@ -185,6 +190,8 @@ class Dataset:
         The rows of each factor level and dummy, by name.
     variables : DataFrame
         The source columns that X is built from, for the rows in use.
+    sources : dict
+        Every column that a formula names, for the rows in use.
     """
 
     y: Floats
@@ -197,6 +204,15 @@ class Dataset:
     rows: Rows
     encoder: Encoder
     variables: pd.DataFrame
+    sources: dict[str, pd.Series] = field(default_factory=dict)
+
+    def emptied(self) -> "Dataset":
+        """Return the names and the encoder, with no rows."""
+        rows = Rows(pd.RangeIndex(0), np.zeros(0, dtype=bool), self.rows.labelled)
+        y, X, variables = np.zeros(0), np.zeros((0, self.X.shape[1])), pd.DataFrame()
+        return replace(
+            self, y=y, X=X, weights=None, levels={}, rows=rows, variables=variables, sources={}
+        )
 
 
 def dummy_levels(X: Floats, names: list[str]) -> dict[str, Indices]:

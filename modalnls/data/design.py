@@ -1,5 +1,6 @@
 """Design matrices from patsy, within limits that are checked before anything is built."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from math import comb, prod
 from typing import Any
@@ -60,21 +61,23 @@ class _BoundedEvaluator(Evaluator):
 
 
 class _Factor(patsy.EvalFactor):
-    """A factor that runs on aliases but shows the user's text, and reports what it yields."""
+    """A factor that runs on aliases but shows the user's text, and can report what it yields."""
 
-    def __init__(
-        self, original: patsy.EvalFactor, scope: Scope, report: Callable[..., None]
-    ) -> None:
-        code, self.variables = scope.translate(original.code)
-        super().__init__(code, original.origin)
-        self.label, self.report = original.code, report
+    def __init__(self, label: str, code: str, variables: list[str]) -> None:
+        super().__init__(code)
+        self.label, self.variables = label, variables
+        self.report: Callable[[_Factor, Any], None] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return _Factor, (self.label, self.code, self.variables)
 
     def name(self) -> str:
-        return str(self.label)
+        return self.label
 
     def eval(self, memorize_state: Any, data: Any) -> Any:
         result = super().eval(memorize_state, data)
-        self.report(self, result)
+        if self.report is not None:
+            self.report(self, result)
         return result
 
 
@@ -103,12 +106,13 @@ class Design:
                 f"An interaction has {order} factors; the limit is {MAX_INTERACTION}."
             )
         originals = dict.fromkeys(factor for term in terms for factor in term.factors)
-        factors = {factor: _Factor(factor, scope, self._measure) for factor in originals}
+        factors = {
+            factor: _Factor(factor.code, *scope.translate(factor.code)) for factor in originals
+        }
         self._terms = list(
             dict.fromkeys(patsy.Term([factors[f] for f in t.factors]) for t in terms)
         )
         self.variables = list(dict.fromkeys(v for f in factors.values() for v in f.variables))
-        self.stateful = False
 
     def _measure(self, factor: _Factor, result: Any) -> None:
         """Count a factor's columns before patsy builds its contrasts, and check every term."""
@@ -139,26 +143,109 @@ class Design:
     def learn(self, values: pd.DataFrame) -> Floats:
         """Fix the levels and transforms from the training rows, and return their matrix."""
         self._rows = len(values)
+        for factor in (f for term in self._terms for f in term.factors):
+            factor.report = self._measure
         with self._scope.evaluating():
             (self._info,) = patsy.design_matrix_builders(
                 [self._terms], lambda: iter([values]), self._scope.environment, _KEEP_ALL
             )
         X = self.matrix(values)
         self.columns: list[str] = list(self._info.column_names)
-        self.stateful = any(info.state["transforms"] for info in self._info.factor_infos.values())
         self.groups = [
             ColumnGroup(
                 term.name(),
                 range(span.start, span.stop),
                 frozenset(factor.label for factor in term.factors),
                 (":".join(name for factor in term.factors for name in factor.variables),),
+                self._coding(term),
             )
             for term, span in self._info.term_slices.items()
             if span.stop > span.start
         ]
         self.levels = self._levels(X)
-        self._codes = {}
+        with np.errstate(all="ignore"):
+            self._unsteady = self._depends_on_other_rows(values, X)
+        self._codes, self._widths = {}, {}
+        for factor in (f for term in self._terms for f in term.factors):
+            factor.report = None
         return X
+
+    def _coding(self, term: patsy.Term) -> tuple[tuple[Any, ...], Floats] | None:
+        if len(term.factors) != 1 or (factor := term.factors[0]) not in self._codes:
+            return None
+        contrast = self._info.term_codings[term][0].contrast_matrices[factor]
+        return self._info.factor_infos[factor].categories, contrast.matrix
+
+    def level_orders(self) -> dict[str, list[Any]]:
+        """Return the levels of each variable that is a term of its own, the reference first."""
+        orders = {}
+        for group in self.groups:
+            if group.coding is not None:
+                levels, matrix = group.coding
+                first = int(np.argmax(~matrix.any(axis=1)))
+                orders[group.aliases[0]] = [levels[first], *levels[:first], *levels[first + 1 :]]
+        return orders
+
+    def _depends_on_other_rows(self, values: pd.DataFrame, X: Floats) -> str | None:
+        """Name a column, such as x - x.mean(), that new data would compute differently."""
+        if all(factor.code.isidentifier() for factor in self._widths):
+            return None
+        rows = np.arange(len(X))[-2::-3][:7]
+        try:
+            part = self.matrix(values.iloc[rows].reset_index(drop=True))
+        except FormulaError:
+            return "A term"
+        differs = (np.abs(part - X[rows]) > 1e-9 * np.abs(X[rows]).max(axis=0, initial=0)).any(
+            axis=0
+        )
+        return repr(self.columns[int(differs.argmax())]) if np.any(differs) else None
+
+    def new_matrix(self, values: pd.DataFrame) -> Floats:
+        """Return the design matrix of rows other than the training data."""
+        if self._unsteady is not None:
+            raise FormulaError(
+                f"{self._unsteady} depends on the other rows of the table, so it cannot be "
+                "computed for new values. Use center() or standardize(), or make it a column."
+            )
+        return self.matrix(values)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """patsy's objects refuse to be pickled, so keep what they are built from."""
+        infos = self._info.factor_infos.values()
+        codings = self._info.term_codings
+        return {
+            **self.__dict__,
+            "_info": [
+                (
+                    i.factor,
+                    i.type,
+                    {k: vars(t) for k, t in i.state["transforms"].items()},
+                    i.num_columns,
+                    i.categories,
+                )
+                for i in infos
+            ],
+            "_terms": [
+                (term.factors, [_plain_subterm(subterm) for subterm in subterms])
+                for term, subterms in codings.items()
+            ],
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        infos, codings = {}, OrderedDict()
+        for factor, kind, transforms, width, categories in state["_info"]:
+            memory: dict[str, Any] = {}
+            factor.memorize_passes_needed(memory, self._scope.environment)
+            for key, transform in memory["transforms"].items():
+                vars(transform).update(transforms[key])
+            infos[factor] = patsy.FactorInfo(factor, kind, memory, width, categories)
+        for factors, subterms in state["_terms"]:
+            codings[patsy.Term(factors)] = [
+                patsy.SubtermInfo(used, {f: patsy.ContrastMatrix(*c) for f, c in contrasts}, width)
+                for used, contrasts, width in subterms
+            ]
+        self._terms, self._info = list(codings), patsy.DesignInfo(self.columns, infos, codings)
 
     def _levels(self, X: Floats) -> dict[str, Indices]:
         levels: dict[str, Indices] = {}
@@ -182,3 +269,8 @@ class Design:
             return np.zeros((0, len(self._info.column_names)))
         with self._scope.evaluating():
             return np.asarray(patsy.build_design_matrices([self._info], values, _KEEP_ALL)[0])
+
+
+def _plain_subterm(subterm: patsy.SubtermInfo) -> tuple[Any, ...]:
+    contrasts = [(f, (c.matrix, c.column_suffixes)) for f, c in subterm.contrast_matrices.items()]
+    return subterm.factors, contrasts, subterm.num_columns

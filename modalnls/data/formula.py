@@ -64,11 +64,25 @@ class FormulaEncoder:
         groups = []
         for prefix, design in self.designs.items():
             shift = self.span(prefix).start
-            for name, columns, factors, aliases in design.groups:
+            for name, columns, factors, aliases, coding in design.groups:
                 place = range(columns.start + shift, columns.stop + shift)
                 within = frozenset(_within(prefix, factor) for factor in factors)
-                groups.append(ColumnGroup(_within(prefix, name), place, within, (name, *aliases)))
+                groups.append(
+                    ColumnGroup(_within(prefix, name), place, within, (name, *aliases), coding)
+                )
         return groups
+
+    def factors(self, variables: pd.DataFrame) -> dict[str, list[Any]]:
+        """Return the levels of the variables that are factors, with the reference first."""
+        orders: dict[str, list[Any]] = {}
+        for design in self.designs.values():
+            orders |= design.level_orders()
+        found = {}
+        for name in filter(self.scope.is_factor, self.variables):
+            levels = pd.Categorical(variables[name]).remove_unused_categories().categories.tolist()
+            order = orders.get(name, [])
+            found[name] = order if set(order) >= set(levels) else levels
+        return found
 
     def stack(self, values: pd.DataFrame, matrices: list[Floats], labels: pd.Index) -> Floats:
         """Join the plain columns and the designs' matrices, and check them."""
@@ -89,7 +103,7 @@ class FormulaEncoder:
         table = as_table(as_mapping(data), "The new data")
         values, used = self.scope.new_values(table, self.variables)
         rows = Rows(table.index, used, True, table)
-        matrices = [design.matrix(values) for design in self.designs.values()]
+        matrices = [design.new_matrix(values) for design in self.designs.values()]
         return self.stack(values, matrices, rows.labels), rows
 
 
@@ -114,14 +128,14 @@ def read_formula(
     """Drop the incomplete rows first, then evaluate both sides on the rest."""
     scope = encoder.scope
     response = scope.translate(left, "number")[0]
-    scope.release()
     precision = read_weights(
         Rows(table.index, np.ones(len(table), dtype=bool), True, table), weights
     )
     rows = Rows(
         table.index, usable_rows(table.index, scope.gaps(), precision, missing), True, table
     )
-    values = scope.training_values(rows.used)
+    sources = scope.complete_sources(rows.used)
+    values = scope.training_values(sources, len(rows.labels))
     with scope.evaluating():
         y = np.asarray(scope.environment.eval(response, inner_namespace=dict(values.items())))
     if y.shape != (len(values),) or y.dtype.kind not in "fiub":
@@ -133,7 +147,8 @@ def read_formula(
     levels = dummy_levels(X[:, : len(encoder.plain)], list(encoder.plain))
     for design in encoder.designs.values():
         levels |= design.levels
-    variables = {name: scope.sources[name].array[rows.used] for name in encoder.variables}
+    variables = {name: sources[name].array for name in encoder.variables}
+    scope.release()
     return Dataset(
         y,
         X,
@@ -145,6 +160,7 @@ def read_formula(
         rows,
         encoder,
         pd.DataFrame(variables, index=rows.labels),
+        sources,
     )
 
 

@@ -20,6 +20,7 @@ class Term(NamedTuple):
     positions: Indices
     factors: frozenset[str] = frozenset()
     aliases: tuple[str, ...] = ()
+    coding: tuple[tuple[Any, ...], Floats] | None = None
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,9 @@ class Layout:
             raise ValueError(f"More than one parameter is named {listing(map(repr, repeated))}.")
         owner = {p.column: j for j, p in enumerate(parameters) if p.column is not None}
         terms = [Term(p.name, np.array([j])) for j, p in enumerate(parameters) if p.column is None]
-        for name, columns, factors, aliases in data.groups:
+        for name, columns, factors, aliases, coding in data.groups:
             if positions := [owner[column] for column in columns if column in owner]:
-                terms.append(Term(name, np.array(positions), factors, aliases))
+                terms.append(Term(name, np.array(positions), factors, aliases, coding))
         return cls(names, sorted(terms, key=lambda term: term.positions[0]))
 
     def restricted(self, kept: Indices) -> "Layout":

@@ -15,9 +15,10 @@ import patsy
 import patsy.builtins
 
 from modalnls._typing import Mask
-from modalnls.data.columns import as_labels, as_numbers, as_variable, is_missing
+from modalnls.data.columns import as_labels, as_numbers, as_variable, is_missing, without_gaps
 from modalnls.data.dataset import Rows, column_of
 from modalnls.data.syntax import normalize, rename
+from modalnls.data.trust import untrusted_part
 from modalnls.exceptions import FormulaError, listing, unknown
 from modalnls.functions.expression import FUNCTIONS
 
@@ -28,7 +29,12 @@ PROVIDED: dict[str, Any] = {
     "numpy": np,
     "pi": np.pi,
 }
+_READERS = {"number": as_numbers, "label": as_labels, "any": as_variable}
 _ALIAS = re.compile(r"_column_(number|label|any)_(\d+)_")
+
+
+class Untrusted(dict[str, Any]):
+    """The namespace of a formula that came from a file, and may not run arbitrary code."""
 
 
 class Scope:
@@ -46,6 +52,7 @@ class Scope:
         self._table, self._namespace = table, namespace
         self._labels = {normalize(str(label)): label for label in table.columns}
         self._aliases: dict[str, tuple[str, str]] = {}
+        self._order: dict[str, int] = {}
         self.sources: dict[str, pd.Series] = {}
         self.outside: dict[str, Any] = {}
 
@@ -56,7 +63,7 @@ class Scope:
         """Register a column, to be read as a "number", a "label", or by "any" type it has."""
         if name not in self.sources:
             self.sources[name] = column_of(self._table, self._labels[name]).rename(name)
-        alias = f"_column_{kind}_{list(self.sources).index(name)}_"
+        alias = f"_column_{kind}_{self._order.setdefault(name, len(self._order))}_"
         self._aliases[alias] = name, kind
         return alias
 
@@ -74,11 +81,19 @@ class Scope:
 
         translated = rename(code, substitute).strip()
         try:
-            nodes = list(ast.walk(ast.parse(translated, mode="eval")))
+            nodes = list(ast.walk(tree := ast.parse(translated, mode="eval")))
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             raise FormulaError(f"Cannot read {code!r}.{self._quoting_hint(code)}") from None
         if any(isinstance(node, ast.BitXor) for node in nodes):
             raise FormulaError(f"'^' in {code!r} is not a power in Python. Write '**'.")
+        guarded = isinstance(self._namespace, Untrusted)
+        if guarded and (
+            part := untrusted_part(tree, {*self._aliases, *PROVIDED, *self._namespace})
+        ):
+            raise FormulaError(
+                f"The saved formula uses {part!r} in {code!r}. Pass your own functions in "
+                "namespace={...}, or trusted=True to let the file run any code."
+            )
         names = [node for node in nodes if isinstance(node, ast.Name)]
         local = {node.id for node in names if isinstance(node.ctx, ast.Store)}
         local |= {node.arg for node in nodes if isinstance(node, ast.arg)}
@@ -124,8 +139,8 @@ class Scope:
         return ""
 
     def release(self) -> None:
-        """Let go of the caller's variables and the unused columns, once all names are known."""
-        self._namespace, self._table = {}, pd.DataFrame()
+        """Let go of the data and the caller's variables, once the design is fixed."""
+        self.sources, self._namespace, self._table, self._labels = {}, {}, pd.DataFrame(), {}
 
     @property
     def environment(self) -> patsy.EvalEnvironment:
@@ -136,20 +151,22 @@ class Scope:
         """Mark each source column's missing values."""
         return {name: is_missing(column) for name, column in self.sources.items()}
 
-    def training_values(self, used: Mask) -> pd.DataFrame:
-        """Return the used rows by alias, and fix how each column is read from now on."""
+    def complete_sources(self, used: Mask) -> dict[str, pd.Series]:
+        """Return the used rows of each source column."""
+        return {
+            name: without_gaps(column, used) if self.is_factor(name) else column[used]
+            for name, column in self.sources.items()
+        }
+
+    def training_values(self, sources: dict[str, pd.Series], length: int) -> pd.DataFrame:
+        """Return the columns by alias, and fix how each is read from now on."""
         values = {}
         for alias, (name, kind) in self._aliases.items():
-            source = self.sources[name]
-            column = source[used]
-            if kind == "label":
-                values[alias] = as_labels(column, whole=bool(source.isna().any()))
-            else:
-                values[alias] = as_numbers(column) if kind == "number" else as_variable(column)
+            values[alias] = _READERS[kind](sources[name])
             if kind == "any":
                 numeric = isinstance(values[alias], np.ndarray) and values[alias].dtype == float
                 self._aliases[alias] = name, "number" if numeric else "label"
-        return _frame(values, int(used.sum()))
+        return _frame(values, length)
 
     def new_values(self, table: pd.DataFrame, names: list[str]) -> tuple[pd.DataFrame, Mask]:
         """Return the complete rows of the columns `names` by alias, and which rows those are."""
@@ -184,7 +201,7 @@ class Scope:
             raise
         except Exception as error:
             message = getattr(error, "message", None) or f"{type(error).__name__}: {error}"
-            names = list(self.sources)
+            names = list(self._order)
             message = _ALIAS.sub(lambda match: names[int(match[2])], str(message))
             origin = getattr(error, "origin", None)
             place = f"\n{origin.caretize(indent=4)}" if isinstance(origin, patsy.Origin) else ""

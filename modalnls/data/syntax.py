@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from modalnls.exceptions import FormulaError
 
@@ -58,9 +58,9 @@ def prepare(formula: object) -> str:
 
 
 def _marks(text: str) -> Iterator[tuple[int, int, str]]:
-    """Yield each bracket and tilde outside quotes, with the depth just after it."""
+    """Yield each bracket, tilde and comma outside quotes, with the depth just after it."""
     bare = _QUOTED.sub(lambda m: " " * len(m[0]), text)
-    found = list(re.finditer(r"[][(){}~]", bare))
+    found = list(re.finditer(r"[][(){}~,]", bare))
     depths = accumulate((m[0] in "([{") - (m[0] in ")]}") for m in found)
     return ((m.start(), depth, m[0]) for m, depth in zip(found, depths, strict=True))
 
@@ -83,6 +83,16 @@ def cut_blocks(text: str) -> tuple[str, dict[str, str]]:
             pieces.append(f"{text[done:first]} {name} ")
             done = position + 1
     return "".join(pieces) + text[done:], blocks
+
+
+def as_call(text: str) -> tuple[str, list[str]] | None:
+    """Return the name and the arguments, if the text is one call and nothing else."""
+    match = re.fullmatch(r"(\w+)\s*\((.*)\)", text, re.DOTALL)
+    if match is None or any(depth < 0 for _, depth, _ in _marks(match[2])):
+        return None
+    commas = [place for place, depth, mark in _marks(match[2]) if mark == "," and not depth]
+    edges = pairwise([-1, *commas, len(match[2])])
+    return match[1], [match[2][first + 1 : last].strip() for first, last in edges]
 
 
 def rename(code: str, substitute: Callable[[str, bool, bool], str | None]) -> str:

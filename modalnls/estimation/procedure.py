@@ -9,15 +9,16 @@ import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats, Indices, Mask
-from modalnls.estimation.methods import Method, Start, Tuned
+from modalnls.estimation.methods import LeastSquares, Method, Start, Tuned
 from modalnls.estimation.path import Path
-from modalnls.estimation.penalties import Penalty
+from modalnls.estimation.penalties import SCAD, Penalty
 from modalnls.estimation.sample import Sample
 from modalnls.estimation.selection import Dependence, Judge, price
 from modalnls.estimation.solver import Solution, solve
 from modalnls.estimation.start import UndefinedError
 from modalnls.estimation.terms import Terms
 from modalnls.estimation.validation import assign_folds, cross_validate
+from modalnls.functions.index import linear
 
 # Rows set aside come back unless that worsens the others' fit at this level of significance.
 _RETURN_LEVEL = 0.01
@@ -57,6 +58,8 @@ class Estimate:
         The penalized solution at `alpha`.
     shrunk : ndarray of bool
         The reported parameters that the penalty still pulls on.
+    controls : tuple of str
+        The terms that were kept because they predict a term in focus.
     pilot : Tuned or None
         The fit before selection, if there was any.
     trace : callable
@@ -69,16 +72,44 @@ class Estimate:
     alpha: float = 0.0
     added: tuple[str, ...] = ()
     dropped: tuple[str, ...] = ()
+    controls: tuple[str, ...] = ()
     trace: Callable[[], Trace] | None = field(default=None, repr=False)
     pilot: Tuned | None = field(default=None, repr=False)
 
 
 def estimate(sample: Sample, terms: Terms, start: Start, settings: Settings) -> Estimate:
     """Run the estimator. Floating-point warnings are the caller's to silence."""
-    method, unshrunk = settings.method, np.zeros(terms.size, dtype=bool)
-    pilot = method.pilot(sample, start, np.arange(terms.size), terms.size)
+    pilot = settings.method.pilot(sample, start, np.arange(terms.size), terms.size)
     if not np.isfinite(pilot.solution.loss):
         raise UndefinedError
+    if settings.penalty is None or not terms.focus:
+        return _select(sample, pilot, terms, start, settings)
+    controls = _predictors_of_focus(pilot, terms, settings)
+    result = _select(sample, pilot, terms.without(controls), start, settings)
+    return replace(result, controls=tuple(terms.names[term] for term in sorted(controls)))
+
+
+def _predictors_of_focus(pilot: Tuned, terms: Terms, settings: Settings) -> frozenset[int]:
+    """Regress each focus column of the Jacobian on the others, with the pilot's row weights."""
+    jacobian = pilot.sample.jacobian(pilot.beta, np.arange(terms.size))
+    root = np.sqrt(pilot.loss.terms(pilot.sample.residuals(pilot.beta)).weight * pilot.kept)
+    jacobian *= root[:, None]
+    # A missed control biases the effect and a spare one costs little, so the price is the lower.
+    second = Settings(LeastSquares(), SCAD(), criterion="bic", dependence=settings.dependence)
+    found = frozenset[int]()
+    for j in terms.focus:
+        target, jacobian[:, j] = jacobian[:, j].copy(), 0.0
+        problem = Sample(linear, target, jacobian, np.ones(len(root)))
+        fit = estimate(problem, replace(terms, focus=()), Start(), second).fit
+        found |= terms.nonzero(fit.beta)
+        jacobian[:, j] = target
+    return terms.closed(found)
+
+
+def _select(
+    sample: Sample, pilot: Tuned, terms: Terms, start: Start, settings: Settings
+) -> Estimate:
+    method, unshrunk = settings.method, np.zeros(terms.size, dtype=bool)
     if settings.penalty is None or not len(terms):
         fit = _finish(pilot, method)
         return Estimate(fit, fit.beta, unshrunk)
@@ -105,7 +136,7 @@ def estimate(sample: Sample, terms: Terms, start: Start, settings: Settings) -> 
         tuple(terms.names[term] for term in sorted(changed))
         for changed in (support - before, before - support)
     )
-    return Estimate(fit, penalized, unshrunk, alpha, added, dropped, trace, pilot)
+    return Estimate(fit, penalized, unshrunk, alpha, added, dropped, (), trace, pilot)
 
 
 def _penalized(path: Path, alpha: float, beta: Floats, method: Method) -> tuple[Tuned, Mask]:

@@ -137,6 +137,13 @@ class Sample:
                 jacobian[~(np.abs(jacobian) < 1e150).all(axis=1)] = 0.0
             yield span, jacobian
 
+    def jacobian(self, beta: Floats, free: Indices) -> Floats:
+        """Return J for every row at once."""
+        jacobian = np.empty((len(self), len(free)))
+        for span, block in self.jacobians(beta, free):
+            jacobian[span] = block
+        return jacobian
+
     def gram(self, beta: Floats, free: Indices, weights: Floats) -> Floats:
         """Return J' diag(weights) J."""
         total = np.zeros((len(free), len(free)))

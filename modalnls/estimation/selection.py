@@ -145,7 +145,7 @@ class Judge:
                 yield support - {term}
 
     def _additions(self, support: Support, fit: Solution) -> Iterator[Support]:
-        forecasts = score_tests(self.pilot, self.terms, support, fit.beta) * self.factor
+        forecasts = forecast_additions(self.pilot, self.terms, support, fit.beta)[0] * self.factor
         forecasts /= self.price * self.terms.widths
         for term in np.argsort(-forecasts)[:_MOST_ADDITIONS_TRIED].tolist():
             if not forecasts[term] > 1 / _SAFETY:
@@ -220,8 +220,13 @@ class Judge:
         return float(min(own, _SAFETY * self.factor))
 
 
-def score_tests(fit: Tuned, terms: Terms, support: Support, beta: Floats) -> Floats:
-    """Forecast twice the fall in loss from adding each term; 0 for those already in."""
+def forecast_additions(
+    fit: Tuned, terms: Terms, support: Support, beta: Floats
+) -> tuple[Floats, Floats]:
+    """Forecast, for adding each term, twice the fall in loss and the move of the others.
+
+    The moves have a row for each parameter of the support. Terms already in get zeros.
+    """
     sample, free = fit.used, terms.free(support)
     _, psi, weight, curvature = fit.loss.terms(sample.residuals(beta))
     score, own = np.zeros(terms.size), np.zeros(terms.size)
@@ -241,14 +246,17 @@ def score_tests(fit: Tuned, terms: Terms, support: Support, beta: Floats) -> Flo
     explained = solve_gram(cross[:, free], cross)
     score -= score[free] @ explained
     left = own - np.einsum("ij,ij->j", cross, explained)
-    single = np.divide(score**2, left, out=np.zeros(terms.size), where=left > 1e-12 * own)
-    single[free] = 0.0
-    tests = np.bincount(terms.owner + 1, single, len(terms) + 1)[1:]
+    step = np.divide(score, left, out=np.zeros(terms.size), where=left > 1e-12 * own)
+    step[free] = 0.0
     for term in groups:
         columns = terms.columns[term]
         block = blocks[term] - cross[:, columns].T @ explained[:, columns]
-        tests[term] = score[columns] @ solve_gram(block, score[columns])
-    return tests * weight.sum() / max(curvature.sum(), 0.05 * weight.sum(), 1e-300)
+        step[columns] = solve_gram(block, score[columns])
+    step *= weight.sum() / max(curvature.sum(), 0.05 * weight.sum(), 1e-300)
+    moves = np.zeros((len(terms) + 1, len(free)))
+    np.add.at(moves, terms.owner, -(explained * step).T)
+    falls = np.bincount(terms.owner + 1, score * step, len(terms) + 1).astype(float)
+    return falls[1:], moves[:-1].T
 
 
 def _inverse_root(matrix: Floats) -> Floats:

@@ -41,14 +41,14 @@ class Spread:
 
     def relative(self, fitted: Floats) -> Floats:
         """Return v."""
-        return np.exp(np.clip(self.exponent * self.level(fitted), -100, 100))
+        return np.asarray(np.exp(np.clip(self.exponent * self.level(fitted), -100, 100)))
 
     def log_slope(self, fitted: Floats) -> Floats:
         """Return the derivative of log v by the fitted value."""
         level = self.level(fitted)
         inside = (level > self.low - self.centre) & (level < self.high - self.centre)
         if self.offset is None:
-            return self.exponent * inside
+            return np.where(inside, self.exponent, 0.0)
         size = np.abs(fitted) + self.offset * self.typical
         return np.where(inside, self.exponent * np.sign(fitted) / size, 0.0)
 

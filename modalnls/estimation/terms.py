@@ -1,6 +1,6 @@
 """The units of selection: terms, each a group of parameters that enter or leave together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,7 +19,9 @@ class Terms:
     parents : tuple of tuple of int
         The terms that must stay while this one does, such as an interaction's main effects.
     required : frozenset of int
-        Terms that are shrunk but never dropped, because their bounds exclude zero.
+        Terms that are never dropped, such as those whose bounds exclude zero.
+    focus : tuple of int
+        Unpenalized parameters whose predictors must be kept too.
     """
 
     size: int
@@ -27,6 +29,7 @@ class Terms:
     columns: tuple[Indices, ...] = ()
     parents: tuple[tuple[int, ...], ...] = ()
     required: frozenset[int] = frozenset()
+    focus: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -58,6 +61,17 @@ class Terms:
         """Add the terms that these cannot do without."""
         support |= self.required
         return support.union(*(self.parents[term] for term in support))
+
+    def without(self, exempt: frozenset[int]) -> "Terms":
+        """Stop penalizing the terms in `exempt`."""
+        rest = {old: new for new, old in enumerate(sorted(set(range(len(self))) - exempt))}
+        return replace(
+            self,
+            names=tuple(self.names[old] for old in rest),
+            columns=tuple(self.columns[old] for old in rest),
+            parents=tuple(tuple(rest[p] for p in self.parents[old] if p in rest) for old in rest),
+            required=frozenset(rest[old] for old in self.required - exempt),
+        )
 
     def removable(self, support: frozenset[int]) -> list[int]:
         """List the terms that could leave without stranding another."""

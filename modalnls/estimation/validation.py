@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import numpy as np
-from joblib import Parallel, delayed
 
 from modalnls._typing import Floats, Indices
 from modalnls.estimation.methods import Tuned
+from modalnls.estimation.parallel import run_tasks
 from modalnls.estimation.path import Path
 from modalnls.estimation.selection import Judge
 from modalnls.estimation.solver import LOOSE, solve
@@ -33,8 +33,8 @@ def cross_validate(path: Path, folds: Indices) -> tuple[int, Floats]:
     The choice is the largest alpha whose loss is within one standard error of the least.
     """
     alphas = [alpha for alpha, _ in path]
-    tasks = (delayed(_held_out_losses)(path, alphas, folds == fold) for fold in np.unique(folds))
-    losses = np.nan_to_num(np.array(Parallel()(tasks)), nan=np.inf, posinf=np.inf)
+    outcomes = run_tasks(_held_out_losses, (path, alphas, folds), np.unique(folds).tolist())
+    losses = np.nan_to_num(np.array(outcomes), nan=np.inf, posinf=np.inf)
     totals = losses.sum(axis=0)
     excess = losses - losses[:, [totals.argmin()]]
     error = excess.std(axis=0, ddof=1) * np.sqrt(len(losses))
@@ -42,7 +42,9 @@ def cross_validate(path: Path, folds: Indices) -> tuple[int, Floats]:
     return int(close[-1] if len(close) else totals.argmin()), totals
 
 
-def _held_out_losses(path: Path, alphas: list[float], held_out: Indices) -> list[float]:
+def _held_out_losses(shared: tuple[Path, list[float], Indices], fold: int) -> list[float]:
+    path, alphas, folds = shared
+    held_out = folds == fold
     with np.errstate(all="ignore"):
         pilot, terms = path.pilot, path.terms
         training, test = pilot.used.subset(~held_out), pilot.used.subset(held_out)

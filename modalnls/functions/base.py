@@ -25,6 +25,9 @@ class MeanFunction(ABC):
     name: str = "g"
     #: Whether the solver may end far from the best fit when it starts from a poor guess.
     has_local_optima: bool = True
+    #: Whether a formula's design matrix should include patsy's intercept column.
+    takes_intercept: bool = True
+    positive_inputs: bool = False
 
     @abstractmethod
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:

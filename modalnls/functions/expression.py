@@ -189,6 +189,8 @@ class Block(NamedTuple):
 class Expression(MeanFunction):
     """A program whose names stand for columns, scalar parameters and linear blocks."""
 
+    name = "formula"
+
     def __init__(
         self,
         program: Program,
@@ -199,7 +201,6 @@ class Expression(MeanFunction):
     ) -> None:
         self.program, self._parameters = program, parameters
         self.columns, self.scalars, self.blocks = columns, scalars, blocks
-        self.name = "formula"
 
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:
         return self._parameters

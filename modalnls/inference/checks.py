@@ -9,7 +9,7 @@ from scipy import special
 from modalnls._typing import Floats, Indices
 from modalnls.estimation.methods import Tuned
 from modalnls.estimation.sample import solve_gram
-from modalnls.inference.sandwich import CovarianceType, Linearization, factorize, jacobian_of
+from modalnls.inference.sandwich import CovarianceType, Linearization, factorize
 
 # An added constant is offered as the cure only on evidence at this level.
 _CURE_LEVEL = 0.001
@@ -86,7 +86,7 @@ def nested_test(
     linear = Linearization.at(larger, free)
     inner, bread, _, _ = linear.sandwich(kind)
     weighted = linear.basis.T * linear.weight
-    tangent = jacobian_of(smaller.sample, smaller.beta, kept) * larger.kept[:, None]
+    tangent = smaller.sample.jacobian(smaller.beta, kept) * larger.kept[:, None]
     tangent = weighted @ (tangent @ factorize(tangent, linear.weight)[0])
     df = tangent.shape[0] - tangent.shape[1]
     if df < 1:

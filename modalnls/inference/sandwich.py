@@ -14,7 +14,7 @@ import numpy as np
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.estimation.losses import Squared
 from modalnls.estimation.methods import Tuned
-from modalnls.estimation.sample import Sample
+from modalnls.estimation.start import search_rows
 from modalnls.inference.dependence import Autocorrelation, Clusters
 
 COV_TYPES = ("HC0", "HC1", "HC2", "HC3", "nonrobust", "cluster", "HAC")
@@ -38,8 +38,10 @@ class Covariance:
 
     Attributes
     ----------
+    root : ndarray
+        The covariance of the estimated parameters is `root @ root.T`.
     estimated : ndarray
-        The positions that `xi` and `omega` cover: selected, and not on a bound.
+        The positions that `root`, `xi` and `omega` cover: selected, and not on a bound.
     unidentified : ndarray of bool
         Parameters whose entries in `matrix` hold only for combinations that are identified.
     one_row : ndarray of bool
@@ -48,7 +50,7 @@ class Covariance:
         Whether negative eigenvalues of a two-way clustered covariance were set to zero.
     """
 
-    matrix: Floats
+    root: Floats
     xi: Floats
     omega: Floats
     df: float
@@ -57,6 +59,13 @@ class Covariance:
     one_row: Mask
     leverage: Floats
     repaired: bool = False
+
+    @cached_property
+    def matrix(self) -> Floats:
+        """The covariance of all parameters."""
+        matrix = np.zeros((len(self.unidentified),) * 2)
+        matrix[np.ix_(self.estimated, self.estimated)] = self.root @ self.root.T
+        return matrix
 
 
 def factorize(matrix: Floats, weights: Floats | None = None) -> tuple[Floats, Floats, Mask]:
@@ -99,7 +108,7 @@ class Linearization:
     @classmethod
     def at(cls, fit: Tuned, free: Indices) -> "Linearization":
         """Linearize in the parameters at `free`."""
-        return cls(fit, jacobian_of(fit.sample, fit.beta, free))
+        return cls(fit, fit.sample.jacobian(fit.beta, free))
 
     @cached_property
     def leverage(self) -> Floats:
@@ -149,12 +158,14 @@ class Linearization:
         return len(self.basis) - self.basis.shape[1]
 
 
-def jacobian_of(sample: Sample, beta: Floats, free: Indices) -> Floats:
-    """Return J for every row."""
-    jacobian = np.empty((len(sample), len(free)))
-    for span, block in sample.jacobians(beta, free):
-        jacobian[span] = block
-    return jacobian
+def unidentified(fit: Tuned) -> Indices:
+    """Return the parameters that the fit's rows cannot tell apart."""
+    # A few rows are enough to prove full rank; only a failure needs them all.
+    for sample in (fit.used.thinned(search_rows(len(fit.free))), fit.used):
+        tangled = factorize(sample.jacobian(fit.beta, fit.free))[2]
+        if not tangled.any():
+            break
+    return fit.free[tangled]
 
 
 def on_bound(fit: Tuned) -> Mask:
@@ -172,22 +183,14 @@ def covariance(fit: Tuned, kind: CovarianceType) -> Covariance:
     linear, n = Linearization.at(fit, estimated), len(fit.sample)
     inner, bread, meat, repaired = linear.sandwich(kind)
     out, back = linear.to_parameters, linear.from_parameters
-    matrix, unidentified = np.zeros((len(fit.beta),) * 2), np.zeros(len(fit.beta), dtype=bool)
-    block = out @ inner @ out.T
-    matrix[np.ix_(estimated, estimated)] = (block + block.T) / 2
-    unidentified[estimated] = linear.tangled
-    one_row, lone = np.zeros_like(unidentified), linear.leverage > FULL_LEVERAGE
+    values, vectors = np.linalg.eigh(np.nan_to_num(inner))
+    root = out @ (vectors * np.sqrt(np.maximum(values, 0)))
+    tangled, one_row = np.zeros((2, len(fit.beta)), dtype=bool)
+    lone = linear.leverage > FULL_LEVERAGE
     sway = (linear.basis[lone] @ out.T) ** 2 * linear.weight[lone, None]
+    tangled[estimated] = linear.tangled
     one_row[estimated] = sway.sum(axis=0) > 0.25 * (out * out).sum(axis=1)
     xi, omega = back.T @ bread @ back / n, back.T @ meat @ back / n
     return Covariance(
-        matrix,
-        xi,
-        omega,
-        linear.df(kind),
-        estimated,
-        unidentified,
-        one_row,
-        linear.leverage,
-        repaired,
+        root, xi, omega, linear.df(kind), estimated, tangled, one_row, linear.leverage, repaired
     )

@@ -1,5 +1,6 @@
 """From the constructor's arguments to a mean function, its parameters and its terms."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,13 @@ import numpy as np
 from modalnls._typing import Floats, Mask
 from modalnls.data.dataset import Dataset
 from modalnls.data.parameters import Layout, by_name, finite_numbers
+from modalnls.data.syntax import as_call
 from modalnls.estimation.methods import Tuned
 from modalnls.estimation.start import search_rows
 from modalnls.estimation.terms import Terms
 from modalnls.exceptions import IdentificationError, listing
 from modalnls.functions.base import MeanFunction, Parameter
+from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.user import UserFunction, nudge
 from modalnls.inference.sandwich import factorize
 
@@ -37,9 +40,29 @@ def mean_function(
             parameters = by_column
         return UserFunction(g, jac, parameters), parameters
     parameters = g.parameters(data.columns)
+    if g.positive_inputs and data.X.min() <= 0:
+        row, column = np.argwhere(data.X <= 0)[0]
+        raise ValueError(
+            f"{g.name} needs positive inputs, but {data.columns[column]!r} is "
+            f"{data.X[row, column]:g} in {data.rows.describe(int(row))}."
+        )
     if named and len(named) == len(parameters) and not any(p.name in named for p in parameters):
         parameters = [p._replace(name=name) for p, name in zip(parameters, named, strict=True)]
     return g, parameters
+
+
+def spelled(text: str, namespace: Mapping[str, Any]) -> tuple[MeanFunction, str] | None:
+    """Read a right side such as `ces(K, L)` or `expmodel(x1 + x2)` as a built-in and its terms."""
+    name, arguments = as_call(text) or ("", [])
+    if name not in BUILT_INS or (
+        callable(own := namespace.get(name)) and own is not BUILT_INS[name]
+    ):
+        return None
+    g = BUILT_INS[name]
+    if not g.takes_intercept:
+        # These arguments are values, so `K / firms` must not be read as patsy's nesting.
+        arguments = [a if a.isidentifier() or as_call(a) else f"I({a})" for a in arguments]
+    return g, " + ".join(arguments)
 
 
 def checked(g: MeanFunction, data: Dataset, beta: Floats) -> MeanFunction:
@@ -50,7 +73,9 @@ def checked(g: MeanFunction, data: Dataset, beta: Floats) -> MeanFunction:
     return g.verified(data.X, nudge(data.X, beta, g.parameters(data.columns)))
 
 
-def penalized_terms(layout: Layout, penalized: Mask, limits: tuple[Floats, Floats] | None) -> Terms:
+def penalized_terms(
+    layout: Layout, penalized: Mask, focus: Mask, limits: tuple[Floats, Floats] | None
+) -> Terms:
     """Group the penalized parameters by term, and tie each interaction to its main effects."""
     parts = [(term, term.positions[penalized[term.positions]]) for term in layout.terms]
     parts = [(term, positions) for term, positions in parts if len(positions)]
@@ -65,8 +90,21 @@ def penalized_terms(layout: Layout, penalized: Mask, limits: tuple[Floats, Float
         for k, (_, positions) in enumerate(parts)
         if limits is not None and ((limits[0][positions] > 0) | (limits[1][positions] < 0)).any()
     )
+    fixed = [
+        t.factors for t in layout.terms if len(t.factors) > 1 and not penalized[t.positions].all()
+    ]
+    required |= {
+        k for k, (t, _) in enumerate(parts) if any(frozenset() < t.factors < f for f in fixed)
+    }
     names = tuple(term.name if len(p) > 1 else layout.names[p[0]] for term, p in parts)
-    return Terms(len(layout.names), names, tuple(p for _, p in parts), parents, required)
+    return Terms(
+        len(layout.names),
+        names,
+        tuple(p for _, p in parts),
+        parents,
+        required,
+        tuple(np.flatnonzero(focus).tolist()),
+    )
 
 
 def refuse_collinear(data: Dataset, sets: list[slice]) -> None:

@@ -5,13 +5,15 @@ import warnings
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from copy import copy
+from dataclasses import replace
+from os import PathLike
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 from statsmodels.base.model import Model
 
-from modalnls._typing import Floats, Indices
+from modalnls._typing import Floats, Indices, Mask
 from modalnls.data.arrays import read_arrays
 from modalnls.data.dataset import Dataset, Rows
 from modalnls.data.design import Design
@@ -31,7 +33,8 @@ from modalnls.functions.base import MeanFunction, Restricted
 from modalnls.functions.index import linear
 from modalnls.functions.user import UserFunction
 from modalnls.inference.dependence import Clusters
-from modalnls.models import assembly, options
+from modalnls.models import assembly
+from modalnls.results import arguments
 from modalnls.results.base import Results, ResultsWrapper
 
 AnyModel = TypeVar("AnyModel", bound="PenalizedModel")
@@ -67,6 +70,9 @@ class PenalizedModel(Model):
     penalized, unpenalized : list of str, optional
         Parameters or terms. By default, a parameter is penalized if it belongs to a column that
         varies. `penalized` replaces that set, and `unpenalized` takes from it.
+    focus : list of str, optional
+        The terms whose effect is the question. They are never dropped, and the controls that
+        predict them are kept too (double selection), so that their intervals hold.
     weights : array_like or str, optional
         Precision weights as in WLS, or their column's name. Rows with weight 0 are dropped.
     missing : {"raise", "drop"}
@@ -75,6 +81,8 @@ class PenalizedModel(Model):
 
     title = "Penalized Regression Results"
     formula: str | None = None
+    #: For the model of a `refit()`, the one that it was cut from.
+    unrestricted: "PenalizedModel | None" = None
 
     def __init__(
         self,
@@ -87,6 +95,7 @@ class PenalizedModel(Model):
         bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
         penalized: Sequence[str] | None = None,
         unpenalized: Sequence[str] | None = None,
+        focus: Sequence[str] | None = None,
         weights: Any = None,
         missing: str = "raise",
     ) -> None:
@@ -98,7 +107,7 @@ class PenalizedModel(Model):
         self.weights = data.weights
         self.limits = layout.bounds(bounds)
         chosen = penalized_by_default(parameters, data.X)
-        self._constant = ~chosen & np.array([p.column is not None for p in parameters])
+        self.intercepts = ~chosen & np.array([p.column is not None for p in parameters])
         if penalized is not None:
             chosen = layout.mask(penalized, "penalized")
         if unpenalized is not None:
@@ -107,7 +116,9 @@ class PenalizedModel(Model):
                 names = listing(repr(layout.names[j]) for j in both)
                 raise ValueError(f"{names} is in both penalized and unpenalized.")
             chosen = chosen & ~exempt
-        self.terms = assembly.penalized_terms(layout, chosen, self.limits)
+        in_focus = layout.mask(() if focus is None else focus, "focus")
+        self.terms = assembly.penalized_terms(layout, chosen & ~in_focus, in_focus, self.limits)
+        self.parameters = parameters
         zeros = np.zeros(len(parameters))
         with np.errstate(all="ignore"):
             self.hint = None if start is None else layout.vector(start, "start", zeros)
@@ -126,7 +137,7 @@ class PenalizedModel(Model):
         super().__init__(endog, exog, hasconst=False)
         self.data.ynames, self.data.xnames = data.response, layout.names
         self.data.param_names = layout.names
-        self.k_constant = int(self._constant.any())
+        self.k_constant = int(self.intercepts.any())
 
     @classmethod
     def from_formula(
@@ -139,7 +150,7 @@ class PenalizedModel(Model):
         weights: Any = None,
         missing: str = "drop",
         namespace: Mapping[str, Any] | None = None,
-        **arguments: Any,
+        **options: Any,
     ) -> AnyModel:
         """Create the model from a formula and a table.
 
@@ -150,14 +161,17 @@ class PenalizedModel(Model):
             `{xb: terms}`, arithmetic on columns and parameters. With none of them, a linear model.
         data : DataFrame or dict
             The columns.
-        g, start, weights, missing, **arguments
+        g, start, weights, missing, **options
             As in the constructor, except that incomplete rows are dropped by default.
         namespace : dict, optional
             The functions and constants that patsy terms may use; by default, the caller's.
         """
         left, right = split_formula(formula)
         table = as_frame(data)
-        scope = Scope(table, callers_names() if namespace is None else namespace)
+        namespace = callers_names() if namespace is None else namespace
+        scope, text = Scope(table, namespace), f"{left} ~ {right}"
+        if (call := assembly.spelled(right, namespace)) and (g is None or g is call[0]):
+            g, right = call
         expression, blocks = (right, {}) if g is not None else cut_blocks(right)
         if g is None and (blocks or start is not None):
             named = by_name({} if start is None else start, "start")
@@ -170,21 +184,47 @@ class PenalizedModel(Model):
             g = arithmetic.function()
         else:
             g = linear if g is None else g
-            encoder = FormulaEncoder(scope, designs={"": Design(right, scope)})
+            encoder = FormulaEncoder(
+                scope, designs={"": Design(right, scope, getattr(g, "takes_intercept", True))}
+            )
             dataset = read_formula(left, encoder, table, weights, missing)
-        model = cls(dataset, None, g, start=start, **arguments)
-        model.formula = f"{left} ~ {right}"
+        model = cls(dataset, None, g, start=start, **options)
+        model.formula = text
         return model
 
     def restricted(self: AnyModel, kept: Indices) -> AnyModel:
         """Return this model with the parameters at `kept` alone, none of them penalized."""
         model = copy(self)
         model.g = Restricted(self.g, kept, self.terms.size)
-        model.terms, model._constant = Terms(len(kept)), self._constant[kept]
+        model.unrestricted = self
+        model.terms, model.intercepts = Terms(len(kept)), self.intercepts[kept]
         model.limits = self.limits and (self.limits[0][kept], self.limits[1][kept])
         model.hint = None if self.hint is None else self.hint[kept]
         model._label(self.layout.restricted(kept))
         return model
+
+    def relabelled(self: AnyModel, index: pd.Index, used: Mask, labelled: bool) -> AnyModel:
+        """Return a copy whose rows are the `used` ones of a table with this index."""
+        model, table = copy(self), self.dataset.rows.table
+        if table is not None:
+            table = table.set_axis(np.flatnonzero(used)).reindex(range(len(used))).set_axis(index)
+        model.dataset = replace(self.dataset, rows=Rows(index, used, labelled, table))
+        model._label(self.layout)
+        return model
+
+    def without_data(self: AnyModel) -> AnyModel:
+        """Return a copy that can predict, but holds none of the rows."""
+        model = copy(self)
+        model.dataset, model.weights, model.unrestricted = self.dataset.emptied(), None, None
+        model._label(self.layout)
+        return model
+
+    def save_results(self, results: Results, path: str | PathLike[str]) -> None:
+        """Write a fit of this model to a file."""
+        # Loading builds models, so that module imports this one.
+        from modalnls.models.storage import save
+
+        save(results, path)
 
     def predict(self, params: Any, exog: Any = None) -> Any:
         """Return g at `params` for `exog`, or for the rows that were fitted."""
@@ -209,6 +249,10 @@ class PenalizedModel(Model):
         mass = None if isinstance(method, LeastSquares) else find_mass_point(data.y)
         return Sample(self.g, data.y, data.X, precision, self.limits, mass and mass[0])
 
+    def start(self, exact: Floats | None) -> Start:
+        """What the search is told before it begins."""
+        return Start(self.hint, exact, list(self.dataset.levels.values()))
+
     def _fit(
         self,
         method: Method,
@@ -220,21 +264,21 @@ class PenalizedModel(Model):
         cov_type: Any,
         cov_kwds: Any,
     ) -> ResultsWrapper:
-        kind = options.covariance_type(cov_type, cov_kwds, self.dataset.rows)
-        level = options.number_or(alpha, "alpha", ["auto"], zero=True)
+        kind = arguments.covariance_type(cov_type, cov_kwds, self.dataset.rows)
+        level = arguments.number_or(alpha, "alpha", ["auto"], zero=True)
         settings = Settings(
             method,
             as_penalty(penalty),
             None if isinstance(level, str) else level,
-            options.choice(criterion, "criterion", options.CRITERIA),
-            options.flag(standardize, "standardize"),
+            arguments.choice(criterion, "criterion", arguments.CRITERIA),
+            arguments.flag(standardize, "standardize"),
             kind.dependence,
             kind.dependence.codes[0] if isinstance(kind.dependence, Clusters) else None,
         )
         exact = None if start_params is None else self.layout.vector(start_params, "start_params")
-        start = Start(self.hint, exact, list(self.dataset.levels.values()))
+        start = self.start(exact)
         with np.errstate(all="ignore"):
-            results = Results(self, self._estimate(start, settings), settings, kind)
+            results = Results(self, self._estimate(start, settings), settings, kind, exact)
         for finding in results.findings:
             warnings.warn(finding, stacklevel=3)
         return ResultsWrapper(results)

@@ -4,8 +4,8 @@ from typing import Any
 
 from modalnls.estimation.methods import ModalRegression
 from modalnls.estimation.penalties import Penalty
-from modalnls.models import options
 from modalnls.models.base import PenalizedModel
+from modalnls.results import arguments
 from modalnls.results.base import ResultsWrapper
 
 
@@ -62,8 +62,8 @@ class PenalizedModalNLS(PenalizedModel):
         -------
         Results
         """
-        width = options.number_or(bandwidth, "bandwidth", ["auto", "mode"])
-        spread = options.choice(spread, "spread", ["auto", "constant", "varying"])
+        width = arguments.number_or(bandwidth, "bandwidth", ["auto", "mode"])
+        spread = arguments.choice(spread, "spread", ["auto", "constant", "varying"])
         if spread == "varying" and not isinstance(width, str):
             raise ValueError('A numeric bandwidth means a constant spread, not spread="varying".')
         method = ModalRegression(width, spread)

@@ -9,7 +9,6 @@ from modalnls._typing import Indices
 from modalnls.estimation.losses import Squared
 from modalnls.estimation.methods import Tuned
 from modalnls.estimation.scale import find_mass_point
-from modalnls.estimation.start import search_rows
 from modalnls.exceptions import (
     BoundaryWarning,
     ConvergenceWarning,
@@ -20,7 +19,7 @@ from modalnls.exceptions import (
     listing,
 )
 from modalnls.inference.dependence import Clusters
-from modalnls.inference.sandwich import FULL_LEVERAGE, factorize, jacobian_of, on_bound
+from modalnls.inference.sandwich import FULL_LEVERAGE, on_bound, unidentified
 
 if TYPE_CHECKING:
     from modalnls.results.base import Results
@@ -75,12 +74,7 @@ def _tangled_before_selection(results: "Results") -> Indices:
     pilot = results.estimate.pilot
     if pilot is None or not pilot.sample.g.has_local_optima:
         return np.zeros(0, dtype=int)
-    # A few rows are enough to prove full rank; only a failure needs them all.
-    for sample in (pilot.used.thinned(search_rows(len(pilot.free))), pilot.used):
-        tangled = factorize(jacobian_of(sample, pilot.beta, pilot.free))[2]
-        if not tangled.any():
-            break
-    return pilot.free[tangled]
+    return unidentified(pilot)
 
 
 def _rows(results: "Results") -> Iterator[ModalNLSWarning]:

@@ -30,6 +30,13 @@ _LATEX = {
 }
 
 
+def check_level(alpha: float) -> float:
+    """Refuse a significance level outside (0, 1)."""
+    if not 0 < alpha < 1:
+        raise ValueError(f"alpha must lie between 0 and 1, such as 0.05 for 95%, not {alpha!r}.")
+    return alpha
+
+
 def number(value: float) -> str:
     """Format with at least three significant digits, in at most ten characters."""
     size = abs(value)

@@ -1,9 +1,10 @@
 """What the summary says."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from modalnls.estimation.losses import Modal, Squared
 from modalnls.exceptions import listing
@@ -11,7 +12,7 @@ from modalnls.functions.index import expmodel
 from modalnls.inference.checks import skewness
 from modalnls.inference.dependence import Autocorrelation, Clusters
 from modalnls.inference.sandwich import on_bound
-from modalnls.results.diagnosis import is_exact
+from modalnls.inference.sensitivity import shifts
 from modalnls.results.render import Facts, Summary, Table, estimates_table, number
 
 if TYPE_CHECKING:
@@ -19,14 +20,30 @@ if TYPE_CHECKING:
 
 _FORM_LEVEL = 0.01
 _MOST_NAMED = 40
+_MOST_SHIFTS = 10
+
+
+class Report(NamedTuple):
+    """The parts of the summary that do not depend on its significance level."""
+
+    left: list[tuple[str, str]]
+    right: list[tuple[str, str]]
+    notes: list[str]
+
+
+def report(results: "Results") -> Report:
+    """Gather the facts and the notes."""
+    warnings = [f"Warning: {finding}" for finding in results.findings]
+    notes = [*warnings, *_model_notes(results), *_selection_notes(results), *_fit_notes(results)]
+    return Report(_model_facts(results), _fit_facts(results), notes)
 
 
 def summarize(results: "Results", alpha: float, title: str | None) -> Summary:
     """Assemble the summary."""
-    warnings = [f"Warning: {finding}" for finding in results.findings]
-    notes = [*warnings, *_model_notes(results), *_selection_notes(results), *_fit_notes(results)]
-    facts = Facts(_model_facts(results), _fit_facts(results), title or results.model.title)
-    return Summary([facts, _coefficients(results, alpha)], notes)
+    left, right, notes = results.report
+    return Summary(
+        [Facts(left, right, title or results.model.title), _coefficients(results, alpha)], notes
+    )
 
 
 def _model_facts(results: "Results") -> list[tuple[str, str]]:
@@ -70,7 +87,7 @@ def _coefficients(results: "Results", alpha: float) -> Table:
         "not identified": results.covariance.unidentified,
         "one row": results.covariance.one_row,
         "shrunk": results.estimate.shrunk,
-        "exact": results.selected & is_exact(results.fit),
+        "exact": results.selected & results.exact,
     }
     shown = np.flatnonzero(results.selected)
     names = [
@@ -94,8 +111,11 @@ def _model_notes(results: "Results") -> Iterator[str]:
 
 def _selection_notes(results: "Results") -> Iterator[str]:
     estimate, layout = results.estimate, results.model.layout
+    if focus := [layout.names[j] for j in results.model.terms.focus]:
+        controls = listing(estimate.controls, _MOST_NAMED) or "none"
+        yield f"In focus: {listing(focus)}. Controls kept by double selection: {controls}."
     if not results.was_penalized:
-        if results.settings.penalty is not None:
+        if results.settings.penalty is not None and not focus:
             yield "No parameter is penalized, so none can be dropped. Name some in penalized=[...]."
         return
     dropped = []
@@ -111,7 +131,30 @@ def _selection_notes(results: "Results") -> Iterator[str]:
                 yield f"After the path, the last search {verb} {listing(terms, _MOST_NAMED)}."
     elif estimate.shrunk.any():
         yield "Coefficients marked (shrunk) are biased towards zero; refit() removes that."
-    yield "Intervals and p-values take the selected model as given."
+    subject = "Other intervals" if focus else "Intervals"
+    yield f"{subject} and p-values take the selected model as given."
+    if not (focus or results.exact or results.selected.all()) and results.converged:
+        yield from _sensitivity_notes(results)
+
+
+def _sensitivity_notes(results: "Results") -> Iterator[str]:
+    # An intercept moves with any variable that is not centred, which says nothing.
+    errors, terms = np.where(results.model.intercepts, np.nan, results.bse), results.model.terms
+    largest = {
+        shift.parameter: shift for shift in shifts(results.fit, terms, results.kind, errors)[::-1]
+    }
+    ordered = sorted(largest.values(), key=lambda shift: -shift.size)
+    for parameter, term, value, error, df, size in ordered[:_MOST_SHIFTS]:
+        half = stats.t.isf(0.025, df) * error
+        yield (
+            f"With {terms.names[term]} put back, {results.names[parameter]} moves by {size:.1f} "
+            f"standard errors to {number(value)}, 95% interval [{number(value - half)}, "
+            f"{number(value + half)}]."
+        )
+    if rest := [results.names[shift.parameter] for shift in ordered[_MOST_SHIFTS:]]:
+        yield f"These also move by over one standard error: {listing(rest, _MOST_NAMED)}."
+    if ordered:
+        yield "If such an effect is the question, name it in focus=[...]."
 
 
 def _fit_notes(results: "Results") -> Iterator[str]:
@@ -125,7 +168,7 @@ def _fit_notes(results: "Results") -> Iterator[str]:
         )
     if results.covariance.repaired:
         yield "The two-way covariance was indefinite; its negative eigenvalues were set to zero."
-    if not isinstance(fit.loss, Squared) and not is_exact(fit):
+    if not isinstance(fit.loss, Squared) and not results.exact:
         yield from _centre_note(results)
     if form is not None and form.constant_mends:
         cure = "g=shifted_expmodel" if results.model.g is expmodel else "adding one to g"

@@ -1,4 +1,4 @@
-"""Checks on the arguments of `fit`."""
+"""Checks on the arguments of `fit` and of the results' methods."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real

@@ -1,0 +1,33 @@
+"""A formula is Python code, so one from a file is held to plain arithmetic and known functions."""
+
+import ast
+from collections.abc import Collection
+
+import numpy as np
+
+_SYNTAX = (
+    *(ast.Expression, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Call, ast.keyword),
+    *(ast.Constant, ast.List, ast.Tuple, ast.Dict, ast.Load),
+    *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
+)
+_ATTRIBUTES = {
+    *(name for name, value in vars(np).items() if isinstance(value, np.ufunc)),
+    *("pi", "e", "inf", "where", "clip", "round", "astype", "isin", "between", "digitize"),
+    *("mean", "median", "std", "min", "max"),
+}
+_BUILTINS = {"int", "float", "bool", "round", "pow", "min", "max"}
+
+
+def untrusted_part(tree: ast.AST, names: Collection[str]) -> str | None:
+    """Return the first piece of code that goes beyond `names`, arithmetic and numpy's functions."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            # Q looks its argument up among all names; a quoted column never reaches this point.
+            allowed = (node.id in names and node.id != "Q") or node.id in _BUILTINS
+        elif isinstance(node, ast.Attribute):
+            allowed = node.attr in _ATTRIBUTES
+        else:
+            allowed = isinstance(node, _SYNTAX)
+        if not allowed:
+            return ast.unparse(node)
+    return None

@@ -1,0 +1,76 @@
+"""Any link applied to a linear index."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from modalnls._typing import Floats
+from modalnls.functions.index import IndexFunction, regress
+
+# The values of the index at which a link is probed.
+_PROBES = np.geomspace(1.1e-6, 1.1e9, 301) * np.array([[1], [-1]])
+
+
+class LinkModel(IndexFunction):
+    """g = link(X @ beta), for a link that the user gives.
+
+    Unlike a callable `g`, it needs no start, and a Jacobian costs one evaluation, not one for
+    each parameter.
+
+    Parameters
+    ----------
+    link : callable or statsmodels link
+        Maps an array of index values to means. Of a statsmodels link, the inverse is used.
+    derivative : callable, optional
+        The link's derivative. By default it is taken by a complex step, or by differences.
+    """
+
+    def __init__(self, link: Any, derivative: Callable[[Floats], Any] | None = None) -> None:
+        self.name = getattr(link, "__name__", type(link).__name__).replace("<lambda>", "link")
+        if hasattr(link, "inverse_deriv"):
+            link, derivative = link.inverse, link.inverse_deriv
+        if not callable(link) or not (derivative is None or callable(derivative)):
+            raise TypeError("link and derivative must be callables.")
+        self._link, self._derivative, self._analytic = link, derivative, False
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            probes = _PROBES.ravel()
+            if np.shape(link(probes)) != probes.shape:
+                raise ValueError("link must return one value for each value of the index.")
+            if derivative is not None and not self._agrees(derivative, probes):
+                raise ValueError("derivative disagrees with the numerical derivative of link.")
+            try:
+                self._analytic = self._agrees(self._complex_step, probes)
+            except (TypeError, ValueError):
+                self._analytic = False
+
+    def link(self, index: Floats) -> Floats:
+        return np.asarray(self._link(index), dtype=float)
+
+    def slope(self, index: Floats, value: Floats) -> Floats:
+        if self._derivative is not None:
+            return np.asarray(self._derivative(index)) + np.zeros(len(index))
+        return self._complex_step(index) if self._analytic else self._difference(index, 6e-6)
+
+    def guesses(self, X: Floats, y: Floats) -> list[Floats]:
+        probes = _PROBES.ravel()
+        miss = np.nan_to_num(np.abs(self.link(probes) - np.median(y)), nan=np.inf)
+        # Where the link is flat the solver could not move, so the smallest good index is taken.
+        good = miss <= miss.min() + 0.1 * np.median(np.abs(y - np.median(y)))
+        level = probes[good][np.abs(probes[good]).argmin()]
+        return [regress(X, np.full(len(y), level)), np.zeros(X.shape[1])]
+
+    def _complex_step(self, index: Floats) -> Floats:
+        return np.imag(self._link(index + 1e-100j)) * 1e100
+
+    def _difference(self, index: Floats, relative: float) -> Floats:
+        step = relative * np.maximum(np.abs(index), 0.01)
+        return (self.link(index + step) - self.link(index - step)) / (2 * step)
+
+    def _agrees(self, derivative: Callable[[Floats], Any], probes: Floats) -> bool:
+        fine, coarse = self._difference(probes, 1e-6), self._difference(probes, 1e-5)
+        # Differences prove something only where they agree with each other.
+        trusted = (np.abs(fine - coarse) < 1e-6 * np.abs(fine)) & (np.abs(probes) < 30)
+        return bool(np.isclose(derivative(probes), fine, rtol=1e-3, atol=1e-12)[trusted].all())

@@ -1,0 +1,319 @@
+"""Saving and loading. `docs/saving.rst` describes the format.
+
+A file holds the data that was used, the call that built the model, and every fitted number. Loading
+builds the model again and attaches those numbers; it never refits.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from modalnls import exceptions
+from modalnls._typing import Floats, Indices
+from modalnls.data import archive
+from modalnls.data.arrays import ColumnEncoder
+from modalnls.data.formula import FormulaEncoder
+from modalnls.data.scope import Untrusted
+from modalnls.estimation.losses import Loss, Modal, Squared
+from modalnls.estimation.methods import LeastSquares, Method, ModalRegression, Tuned
+from modalnls.estimation.penalties import PENALTIES, Penalty
+from modalnls.estimation.procedure import Estimate, Settings, Trace
+from modalnls.estimation.solver import Solution
+from modalnls.estimation.spread import Spread
+from modalnls.functions.base import Restricted
+from modalnls.functions.catalogue import BUILT_INS
+from modalnls.functions.expression import Expression
+from modalnls.inference.dependence import Autocorrelation, Clusters
+from modalnls.inference.sandwich import Covariance, CovarianceType
+from modalnls.models.base import PenalizedModel
+from modalnls.models.least_squares import PenalizedNLS
+from modalnls.models.modal import PenalizedModalNLS
+from modalnls.results.base import Results, ResultsWrapper
+
+FORMAT, VERSION = "modalnls results", 1
+
+# The keys of these tables, and the fields listed here, are the format. They outlive any renaming.
+_MODELS: dict[str, type[PenalizedModel]] = {
+    "modal": PenalizedModalNLS,
+    "least squares": PenalizedNLS,
+}
+_PARTS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "modal regression": (ModalRegression, ("bandwidth", "spread")),
+    "least squares": (LeastSquares, ()),
+    "modal loss": (Modal, ("bandwidth",)),
+    "squared loss": (Squared, ()),
+    "spread": (Spread, ("offset", "exponent", "typical", "low", "high", "centre")),
+    "clusters": (Clusters, ("codes", "use_correction")),
+    "autocorrelation": (Autocorrelation, ("maxlags", "rows", "use_correction")),
+    "path": (Trace, ("alphas", "params", "criterion", "converged")),
+    "covariance": (
+        Covariance,
+        (
+            "root",
+            "xi",
+            "omega",
+            "df",
+            "estimated",
+            "unidentified",
+            "one_row",
+            "leverage",
+            "repaired",
+        ),
+    ),
+    "scad": (PENALTIES["scad"], ("a",)),
+    "mcp": (PENALTIES["mcp"], ("a",)),
+    "lasso": (PENALTIES["lasso"], ()),
+    "adaptive lasso": (PENALTIES["adaptive_lasso"], ("gamma",)),
+    "bridge": (PENALTIES["bridge"], ("q",)),
+}
+
+
+@dataclass(frozen=True)
+class _UnsavedPenalty(Penalty):
+    """Stands in for a user's penalty, which only the bootstrap would need."""
+
+    label: str
+
+    def value(self, size: Floats, alpha: Floats) -> Floats:
+        raise TypeError(
+            f"The penalty {self.label} is not in the file. Pass it to load as penalty=."
+        )
+
+    derivative = value
+
+    def __str__(self) -> str:
+        return self.label
+
+
+def _pack(part: Any) -> Any:
+    for kind, (cls, fields) in _PARTS.items():
+        if type(part) is cls:
+            return {"kind": kind, **{field: getattr(part, field) for field in fields}}
+    if isinstance(part, Penalty):
+        return {"kind": "user's penalty", "label": str(part)}
+    assert part is None, part
+    return None
+
+
+def _unpack(record: dict[str, Any] | None) -> Any:
+    if record is None:
+        return None
+    if record["kind"] == "user's penalty":
+        return _UnsavedPenalty(record["label"])
+    cls, fields = _PARTS[record["kind"]]
+    values = (record[field] for field in fields)
+    return cls(*(tuple(value) if isinstance(value, list) else value for value in values))
+
+
+def save(results: Results, path: str | PathLike[str]) -> None:
+    """Write a fit to a file."""
+    model = results.model
+    restrictions: list[Indices] = []
+    while model.unrestricted is not None and isinstance(model.g, Restricted):
+        restrictions.insert(0, model.g.kept)
+        model = model.unrestricted
+    document = {"format": FORMAT, "version": VERSION, "data": _data(model), "model": _model(model)}
+    archive.write(path, {**document, "restrictions": restrictions, "fit": _fit(results)})
+
+
+def _data(model: PenalizedModel) -> dict[str, Any]:
+    data, encoder = model.dataset, model.dataset.encoder
+    record = {"index": data.rows.index, "used": data.rows.used, "labelled": data.rows.labelled}
+    record |= {"weights": data.weights, "response": data.response}
+    if isinstance(encoder, ColumnEncoder):
+        return record | {
+            "y": data.y,
+            "X": data.X,
+            "columns": data.columns if encoder.named else None,
+        }
+    assert isinstance(encoder, FormulaEncoder)
+    constants = [[k, v] for k, v in encoder.scope.outside.items() if _is_constant(v)]
+    columns = [[name, column] for name, column in data.sources.items()]
+    return record | {"formula": model.formula, "table": columns, "constants": constants}
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_constant, value))
+    return isinstance(value, int | float | str | np.number) or (
+        isinstance(value, np.ndarray) and value.dtype != object
+    )
+
+
+def _model(model: PenalizedModel) -> dict[str, Any]:
+    names, g = model.layout.names, model.g
+    built_in = g.name in BUILT_INS and type(BUILT_INS[g.name]) is type(g)
+    limits = [] if model.limits is None else list(zip(names, *model.limits, strict=True))
+    return {
+        "kind": next(kind for kind, cls in _MODELS.items() if isinstance(model, cls)),
+        "g": g.name if built_in else "formula" if type(g) is Expression else None,
+        "names": names,
+        "start": model.hint,
+        "named by start": all(p.column is None for p in model.parameters),
+        "bounds": limits,
+        "penalized": [names[j] for j in np.flatnonzero(model.terms.owner >= 0)],
+        "focus": [names[j] for j in model.terms.focus],
+    }
+
+
+def _fit(results: Results) -> dict[str, Any]:
+    fit, estimate, settings = results.fit, results.estimate, results.settings
+    return {
+        "params": fit.beta,
+        "selected": fit.free,
+        "fitted": results.fittedvalues,
+        "kept rows": fit.kept,
+        "precision": fit.sample.precision,
+        "loss": _pack(fit.loss),
+        "scale": fit.scale,
+        "spread": _pack(fit.spread),
+        "converged": results.converged,
+        "params penalized": estimate.penalized,
+        "shrunk": estimate.shrunk,
+        "alpha": estimate.alpha,
+        "changes": [estimate.added, estimate.dropped, estimate.controls],
+        "path": _pack(results.trace if results.was_penalized else None),
+        "method": _pack(settings.method),
+        "penalty": _pack(settings.penalty),
+        "given alpha": settings.alpha,
+        "criterion": settings.criterion,
+        "standardize": settings.standardize,
+        "start params": results.start_params,
+        "cov type": results.kind.name,
+        "dependence": _pack(results.kind.dependence),
+        "covariance": _pack(results.covariance),
+        "warnings": [[type(finding).__name__, str(finding)] for finding in results.findings],
+    }
+
+
+def load(
+    path: str | PathLike[str],
+    g: Any = None,
+    *,
+    jac: Any = None,
+    penalty: Penalty | None = None,
+    namespace: Mapping[str, Any] | None = None,
+    trusted: bool = False,
+) -> ResultsWrapper:
+    """Read a fit that `save` wrote. Code is never stored, so your own is passed again.
+
+    Parameters
+    ----------
+    path : str or path
+    g, jac : callable, optional
+        The model's, if g was not a built-in or a formula. It must reproduce the saved fit.
+    penalty : Penalty, optional
+        Your own penalty, if the fit had one; only the bootstrap needs it.
+    namespace : dict, optional
+        Your own functions that the formula calls.
+    trusted : bool
+        Whether the file's formula may run any Python code. By default it is held to arithmetic,
+        patsy's and numpy's functions, and `namespace`.
+
+    Returns
+    -------
+    Results
+    """
+    document = _read(path)
+    try:
+        model = _build(document, g, jac, namespace or {}, trusted)
+        for kept in document["restrictions"]:
+            model = model.restricted(kept)
+        return ResultsWrapper(_attach(model, document["fit"], penalty))
+    except (KeyError, IndexError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}.") from error
+
+
+def _read(path: str | PathLike[str]) -> dict[str, Any]:
+    try:
+        document = archive.read(path)
+        kind, version = document["format"], int(document["version"])
+    except (FileNotFoundError, PermissionError, IsADirectoryError):
+        raise
+    except Exception as error:
+        raise ValueError(f"{path} is damaged, or is not a fit saved by modalnls.") from error
+    if kind != FORMAT:
+        raise ValueError(f"{path} is not a fit saved by modalnls.")
+    if version > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, from a newer modalnls; this one reads up to "
+            f"{VERSION}. Upgrade modalnls."
+        )
+    return document
+
+
+def _build(
+    document: dict[str, Any], g: Any, jac: Any, namespace: Mapping[str, Any], trusted: bool
+) -> PenalizedModel:
+    data, record = document["data"], document["model"]
+    cls, names, used = _MODELS[record["kind"]], record["names"], data["used"]
+    start = record["start"]
+    if start is not None and (record["named by start"] or record["g"] is not None):
+        start = dict(zip(names, start, strict=True))
+    options = {"start": start, "penalized": record["penalized"], "focus": record["focus"]}
+    options |= {"bounds": {name: limits for name, *limits in record["bounds"]}, "jac": jac}
+    options |= {"weights": data["weights"]}
+    if record["g"] is None and g is None:
+        raise ValueError("This fit's mean function was your own. Pass it again: load(path, g=...).")
+    g = g if record["g"] is None else BUILT_INS.get(record["g"])
+    if "formula" in data:
+        table = pd.DataFrame(dict(data["table"]), pd.RangeIndex(used.sum()))
+        names_in_scope = (dict if trusted else Untrusted)({**dict(data["constants"]), **namespace})
+        model = cls.from_formula(data["formula"], table, g, namespace=names_in_scope, **options)
+    else:
+        y, X = pd.Series(data["y"], name=data["response"]), data["X"]
+        exog = X if data["columns"] is None else pd.DataFrame(X, columns=data["columns"])
+        model = cls(y, exog, g, **options)
+    if model.layout.names != names:
+        raise ValueError(f"The rebuilt model has the parameters {model.layout.names}, not {names}.")
+    return model.relabelled(data["index"], used, data["labelled"])
+
+
+def _attach(model: PenalizedModel, record: dict[str, Any], penalty: Penalty | None) -> Results:
+    kind = CovarianceType(record["cov type"], _unpack(record["dependence"]))
+    method: Method = _unpack(record["method"])
+    loss: Loss = _unpack(record["loss"])
+    settings = Settings(
+        method,
+        penalty or _unpack(record["penalty"]),
+        record["given alpha"],
+        record["criterion"],
+        record["standardize"],
+    )
+    sample = replace(model.sample(method), precision=record["precision"])
+    beta, free, kept = record["params"], record["selected"], record["kept rows"]
+    with np.errstate(all="ignore"):
+        fitted, saved = sample.fitted(beta), record["fitted"]
+        slack = 1e-9 * np.median(np.abs(sample.y))
+        if not np.allclose(fitted, saved, rtol=1e-7, atol=slack, equal_nan=True):
+            raise ValueError("g does not reproduce the saved fit. Pass the function that it used.")
+        solution = Solution(
+            sample.subset(kept).expand(loss, beta, free, False), record["converged"], 0
+        )
+    fit = Tuned(sample, kept, loss, free, solution, record["scale"], _unpack(record["spread"]))
+    trace = record["path"] and partial(_unpack, record["path"])
+    added, dropped, controls = map(tuple, record["changes"])
+    estimate = Estimate(
+        fit,
+        record["params penalized"],
+        record["shrunk"],
+        record["alpha"],
+        added,
+        dropped,
+        controls,
+        trace,
+    )
+    results = Results(
+        model, estimate, settings, kind, record["start params"], _unpack(record["covariance"])
+    )
+    results.findings = [
+        getattr(exceptions, name)(text)
+        for name, text in record["warnings"]
+        if name.endswith("Warning")
+    ]
+    return results

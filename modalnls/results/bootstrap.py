@@ -1,0 +1,107 @@
+"""Bootstrap draws, and their summaries."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from modalnls._typing import Floats
+from modalnls.estimation.parallel import run_tasks
+from modalnls.exceptions import ConvergenceWarning
+from modalnls.inference.dependence import Autocorrelation, Clusters
+from modalnls.inference.resampling import Plan
+from modalnls.results.render import Summary, Table, check_level, number
+
+if TYPE_CHECKING:
+    from modalnls.results.base import Results
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """The replicates of a fit, each with its own start, tuning and selection.
+
+    Attributes
+    ----------
+    params : array_like, shape (reps - n_failed, k)
+        The draws. An entry is NaN where a draw lacks the rows to identify it.
+    bse, selection_frequency : array_like, shape (k,)
+        The draws' standard deviation, and the share in which each parameter was kept.
+    n_failed : int
+        The replicates that did not converge, and are left out.
+    """
+
+    draws: pd.DataFrame
+    selections: pd.DataFrame
+    estimates: Floats
+    n_failed: int
+    unit: str
+    labelled: bool
+
+    def _wrap(self, table: Any) -> Any:
+        return table if self.labelled else table.to_numpy()
+
+    @property
+    def params(self) -> Any:
+        return self._wrap(self.draws)
+
+    @property
+    def bse(self) -> Any:
+        return self._wrap(self.draws.std())
+
+    @property
+    def selection_frequency(self) -> Any:
+        return self._wrap(self.selections.mean())
+
+    def cov_params(self) -> Any:
+        """Return the draws' covariance."""
+        return self._wrap(self.draws.cov())
+
+    def conf_int(self, alpha: float = 0.05) -> Any:
+        """Return percentile intervals."""
+        tails = [check_level(alpha) / 2, 1 - alpha / 2]
+        return self._wrap(self.draws.quantile(tails).T.set_axis([0, 1], axis=1))
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """Tabulate the estimates with their bootstrap errors, intervals and selection shares."""
+        rows = [["", "coef", "std err", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]", "kept"]]
+        numbers = np.column_stack([self.estimates, self.bse, self.conf_int(alpha)])
+        for name, values, kept in zip(self.draws, numbers, self.selections.mean(), strict=True):
+            rows.append([str(name), *map(number, values), f"{kept:.0%}"])
+        note = f"Percentile intervals from {len(self.draws)} resamples of {self.unit}"
+        return Summary([Table(rows)], [f"{note}; {self.n_failed} more failed."])
+
+
+def bootstrap(
+    results: "Results",
+    reps: int,
+    seed: Any,
+    n_jobs: int | None,
+    scheme: Clusters | Autocorrelation | None,
+    progress: bool,
+) -> Bootstrap:
+    """Run the replicates; see `Results.bootstrap`."""
+    model, settings = results.model, results.settings
+    start = model.start(results.start_params)
+    if model.g.has_local_optima:
+        # The draws must land on this solution, not on one with its parameters swapped.
+        start = replace(start, hint=results.params)
+    plan = Plan(model.sample(settings.method), model.terms, start, settings, scheme)
+    if isinstance(seed, np.random.Generator):
+        seed = seed.integers(2**63)
+    seeds = np.random.SeedSequence(seed).spawn(reps)
+    outcomes = run_tasks(Plan.replicate, plan, seeds, n_jobs, "bootstrap" if progress else None)
+    done = {rep: outcome for rep, outcome in enumerate(outcomes) if outcome is not None}
+    if len(done) < 2:
+        raise ValueError(f"{reps - len(done)} of {reps} bootstrap replicates failed to converge.")
+    if len(done) < reps:
+        message = f"{reps - len(done)} of {reps} bootstrap replicates failed, and are left out."
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    draws, selections = (
+        pd.DataFrame(np.array(part), list(done), results.names)
+        for part in zip(*done.values(), strict=True)
+    )
+    unit = "rows" if scheme is None else "clusters" if isinstance(scheme, Clusters) else "blocks"
+    labelled = model.dataset.rows.labelled
+    return Bootstrap(draws, selections, results.params, reps - len(done), unit, labelled)

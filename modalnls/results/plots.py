@@ -1,0 +1,232 @@
+"""Plots of a fit. They need matplotlib, which is an optional dependency."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from modalnls._typing import Floats
+from modalnls.data.columns import as_numbers
+from modalnls.estimation.bandwidth import MULTIPLES, corrected_residuals, relative_variance
+from modalnls.estimation.losses import Modal
+from modalnls.estimation.sample import solve_gram
+from modalnls.estimation.scale import OUTLIER_CUTOFF
+from modalnls.exceptions import unknown
+from modalnls.results.prediction import error_variance
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from modalnls.results.base import Results
+
+FIT, OUTLIER, QUIET = "#0072B2", "#D55E00", "0.45"
+_MOST_LABELS = 10
+_MOST_POINTS = 5000
+
+
+def subplots(
+    rows: int, columns: int, size: tuple[float, float], **options: Any
+) -> tuple["Figure", Any]:
+    """Return a figure and its axes as a flat array."""
+    try:
+        from matplotlib import pyplot
+    except ImportError:
+        raise ImportError("Plots need matplotlib: pip install matplotlib") from None
+    figure, axes = pyplot.subplots(
+        rows, columns, figsize=size, layout="constrained", squeeze=False, **options
+    )
+    for panel in axes.flat:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, axes.ravel()
+
+
+def plain(text: object) -> str:
+    """Keep matplotlib from reading a name as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def plot_path(results: "Results") -> "Figure":
+    """Draw the coefficients and the criterion along the path."""
+    if not results.was_penalized:
+        raise ValueError("Nothing was penalized in this fit, so it has no path.")
+    alphas, params, criterion, _ = results.trace
+    figure, (top, bottom) = subplots(2, 1, (7.5, 5.5), sharex=True, height_ratios=[3, 1.2])
+    penalized = np.flatnonzero(results.model.terms.owner >= 0)
+    # In the user's units one large coefficient would flatten the rest.
+    fit = results.fit
+    sizes = _column_sizes(results, penalized) if results.settings.standardize else 1.0
+    effects = params[:, penalized] * sizes
+    kept = [k for k in np.argsort(-np.abs(effects[0])) if penalized[k] in fit.free][:_MOST_LABELS]
+    others = np.delete(effects, kept, axis=1)
+    if others.size:
+        top.plot(alphas, others, color="0.75", linewidth=0.8)
+    lines = [top.plot(alphas, effects[:, k])[0] for k in kept]
+    labels = [plain(results.names[penalized[k]]) for k in kept]
+    bottom.plot(alphas, criterion, color=QUIET, marker=".")
+    for panel in (top, bottom):
+        chosen = panel.axvline(
+            results.alpha or alphas[0], color="black", linestyle="--", linewidth=1
+        )
+    figure.legend(
+        [*lines, chosen],
+        [*labels, f"alpha = {results.alpha:.3g}"],
+        loc="outside right upper",
+        frameon=False,
+    )
+    label = (
+        "effect on the fit, in the response's units"
+        if results.settings.standardize
+        else "coefficient"
+    )
+    top.set(ylabel=label, title="Penalized coefficients", xscale="log")
+    bottom.set(xlabel="alpha", ylabel=results.settings.criterion.upper())
+    return figure
+
+
+def _column_sizes(results: "Results", columns: Any) -> Floats:
+    """The weighted root mean square of each Jacobian column, less what an intercept explains."""
+    fit, weights = results.fit, results.weights
+    fixed = results.model.terms.free(frozenset())
+    squares, cross = np.zeros(len(results.names)), np.zeros((len(fixed), len(results.names)))
+    for span, jacobian in fit.sample.jacobians(fit.beta, np.arange(len(results.names))):
+        squares += weights[span] @ jacobian**2
+        cross += (jacobian[:, fixed].T * weights[span]) @ jacobian
+    squares -= np.einsum("ij,ij->j", cross, solve_gram(cross[:, fixed], cross))
+    return np.sqrt(np.abs(squares[columns]) / weights.sum())
+
+
+def plot_fit(results: "Results", x: str | None, alpha: float) -> "Figure":
+    """Draw the data with the fit, its band and its outliers."""
+    data = results.model.dataset
+    factors = data.encoder.factors(data.variables)
+    varying = [name for name in data.variables if data.variables[name].nunique() > 1]
+    numeric = [name for name in varying if name not in factors]
+    if x is None and len(varying) == len(numeric) == 1:
+        x = numeric[0]
+    if x is not None and x not in numeric:
+        raise ValueError(unknown("numeric variable", x, numeric))
+    figure, (panel,) = subplots(1, 1, (7, 4.5))
+    if x is None:
+        across, up, label = results.fittedvalues, data.y, data.response
+        order = np.argsort(across)[:: len(across) // _MOST_POINTS + 1]
+        order = order[~results.outliers[order]] if not results.outliers.all() else order
+        grid, bands = across[order], results.get_prediction().summary_frame(alpha).iloc[order]
+        half = results.quantile(alpha) * np.sqrt(error_variance(results, grid))
+        bands = bands.assign(obs_ci_lower=grid - half, obs_ci_upper=grid + half)
+    else:
+        across, up, grid, bands = _along(results, x, factors, alpha)
+        label = data.response + (", other variables held fixed" if len(varying) > 1 else "")
+    level = f"{100 * (1 - alpha):g}%"
+    panel.fill_between(
+        grid,
+        bands["obs_ci_lower"],
+        bands["obs_ci_upper"],
+        color=FIT,
+        alpha=0.1,
+        linewidth=0,
+        label=f"{level} of new rows",
+    )
+    panel.fill_between(
+        grid,
+        bands["mean_ci_lower"],
+        bands["mean_ci_upper"],
+        color=FIT,
+        alpha=0.3,
+        linewidth=0,
+        label=f"{level} confidence band",
+    )
+    panel.plot(grid, bands["mean"], color=FIT, label="fit")
+    _scatter(panel, results, across, up)
+    panel.set(xlabel=plain(x or "fitted value"), ylabel=plain(label))
+    panel.legend(frameon=False)
+    return figure
+
+
+def _along(
+    results: "Results", x: str, factors: Any, alpha: float
+) -> tuple[Floats, Floats, Floats, pd.DataFrame]:
+    """Return the rows and the curve in x, with the others at their medians or commonest levels."""
+    table = results.model.dataset.variables
+    typical = {
+        name: table[name].mode().iloc[0] if name in factors else np.median(as_numbers(table[name]))
+        for name in table
+    }
+    values = as_numbers(table[x])
+    grid = np.unique(
+        np.r_[
+            np.linspace(values.min(), values.max(), 200), np.quantile(values, np.linspace(0, 1, 50))
+        ]
+    )
+    bands = results.get_prediction(pd.DataFrame({**typical, x: grid})).summary_frame(alpha)
+    curve = results.predict(pd.DataFrame({**typical, x: values})).to_numpy()
+    stretch = np.sqrt(
+        error_variance(results, curve) / error_variance(results, results.fittedvalues)
+    )
+    return values, curve + results.resid * stretch, grid, bands
+
+
+def _scatter(panel: Any, results: "Results", across: Floats, up: Floats) -> None:
+    outliers, crowded = results.outliers, results.nobs > _MOST_POINTS
+    style = {"s": 3 if crowded else 14, "rasterized": crowded}
+    panel.scatter(across[~outliers], up[~outliers], color=QUIET, alpha=0.6, linewidths=0, **style)
+    if outliers.any():
+        style["s"] *= 2
+        panel.scatter(
+            across[outliers],
+            up[outliers],
+            color=OUTLIER,
+            marker="x",
+            linewidths=1,
+            label="outlier",
+            **style,
+        )
+
+
+def plot_diagnostics(results: "Results") -> "Figure":
+    """Draw the residuals, their distribution, weights against leverage, and the bandwidth curve."""
+    fit = results.fit
+    modal = isinstance(fit.loss, Modal)
+    figure, panels = subplots(2, 2, (9, 6.5)) if modal else subplots(1, 3, (12, 3.6))
+    scaled = fit.sample.residuals(fit.beta) / max(results.scale, fit.sample.resolution)
+    _scatter(panels[0], results, results.fittedvalues, scaled)
+    for cutoff in (-OUTLIER_CUTOFF, OUTLIER_CUTOFF):
+        panels[0].axhline(cutoff, color=QUIET, linestyle=":", linewidth=1)
+    if np.abs(scaled).max() > 15:
+        panels[0].set_yscale("symlog", linthresh=5, linscale=2)
+    panels[0].set(title="Residuals", xlabel="fitted value", ylabel="residual, in scales")
+    grid = np.linspace(-6, 6, 200)
+    bins = int(np.clip(2 * np.sqrt(len(scaled)), 12, 60))
+    share = np.full(len(scaled), bins / 12 / len(scaled))
+    panels[1].hist(scaled, bins, (-6, 6), weights=share, color="0.75")
+    panels[1].plot(grid, np.exp(-(grid**2) / 2) / np.sqrt(2 * np.pi), color=FIT)
+    panels[1].set(
+        title="Distribution, beside the normal", xlabel="residual, in scales", ylabel="density"
+    )
+    # The hat value itself would hide a bad leverage point, whose weight is zero.
+    reach = fit.sample.reach(fit.beta, fit.free, results.weights)
+    leverage = reach / (1 + (1 - results.weights) * reach)
+    _scatter(panels[2], results, leverage, results.weights if modal else scaled)
+    title = "Weights against leverage" if modal else "Residuals against leverage"
+    panels[2].set(
+        title=title,
+        xlabel="leverage at full weight",
+        ylabel="weight" if modal else "residual, in scales",
+    )
+    if results.outliers.any():
+        panels[2].legend(frameon=False)
+    if isinstance(fit.loss, Modal):
+        _bandwidth_curve(panels[3], results, fit.loss)
+    return figure
+
+
+def _bandwidth_curve(panel: Any, results: "Results", loss: Modal) -> None:
+    fit, chosen = results.fit, loss.bandwidth / results.scale
+    multiples = np.geomspace(min(1, 0.8 * chosen), max(6, 1.2 * chosen), 60)
+    residuals = corrected_residuals(fit.used, loss, fit.beta, fit.free) / results.scale
+    panel.axvspan(MULTIPLES[0], MULTIPLES[-1], color="0.92", label='range of "auto"')
+    panel.plot(multiples, relative_variance(residuals, multiples), color=FIT)
+    panel.axvline(
+        chosen, color="black", linestyle="--", linewidth=1, label=f"h = {loss.bandwidth:.3g}"
+    )
+    panel.set(title="Bandwidth", xlabel="bandwidth, in scales", ylabel="relative variance")
+    panel.legend(frameon=False)

@@ -1,0 +1,129 @@
+import csv
+import io
+import re
+from xml.etree import ElementTree
+
+import matplotlib
+import numpy as np
+import pytest
+import statsmodels.formula.api as smf
+from matplotlib import pyplot
+from numpy.testing import assert_allclose
+from statsmodels.base.model import LikelihoodModelResults, LikelihoodResultsWrapper, Model
+from statsmodels.iolib.summary2 import summary_col
+
+from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel
+from modalnls.results.render import number
+
+matplotlib.use("agg")
+NAMES = ["<b>a</b> & $x^2$", "=SUM(A1), 5%", r"_\input{x}$\bad$" + " very long" * 9]
+
+
+@pytest.fixture
+def result(survey):
+    return PenalizedModalNLS.from_formula(
+        "y ~ x1 + x2 + z1 + union + region", survey, g=expmodel
+    ).fit()
+
+
+@pytest.fixture
+def awkward(survey):
+    columns = (survey[["x1", "x2", "w"]] * [1e-9, 1e9, 1]).set_axis(NAMES, axis=1)
+    return PenalizedModalNLS(survey.y.rename("$y_{1$ <i>"), columns).fit()
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    pyplot.close("all")
+
+
+def test_it_is_a_statsmodels_model(result):
+    assert isinstance(result, LikelihoodResultsWrapper)
+    assert isinstance(result._results, LikelihoodModelResults)
+    assert isinstance(result.model, Model)
+
+
+def test_the_summary_shows_the_fit(result):
+    text = str(result.summary())
+    for label, value in [
+        ("Bandwidth", result.bandwidth),
+        ("Scale", result.scale),
+        ("alpha", result.alpha),
+    ]:
+        assert_allclose(float(re.search(rf"{label}: +(\S+)", text)[1]), value, rtol=5e-3)
+    row = [float(cell) for cell in re.search(r"\nx1 (.*)", text)[1].split()]
+    assert_allclose(row, result.summary_frame().loc["x1"].iloc[:6].astype(float), atol=1e-3)
+    assert "Dropped: z1." in text
+    assert "\nIntervals and p-values take the selected model as given.\n" in text + "\n"
+
+
+@pytest.mark.parametrize("power", range(-120, 121, 1))
+def test_numbers_stay_readable(power):
+    for value in (-1.23456 * 10.0**power, 9.99999 * 10.0**power):
+        assert len(number(value)) <= 11
+        assert_allclose(float(number(value)), value, rtol=5e-3)
+
+
+def test_names_stay_text(awkward):
+    summary = awkward.summary()
+    assert max(map(len, summary.as_text().splitlines())) <= 80
+    page = ElementTree.fromstring(f"<div>{awkward._repr_html_()}</div>")
+    assert set(NAMES) <= {cell.text for cell in page.iter("th")}
+    assert page.find(".//i") is None
+    cells = [row[0] for row in csv.reader(io.StringIO(summary.as_csv())) if row]
+    assert {NAMES[0], "'" + NAMES[1], NAMES[2]} <= set(cells)
+    latex = summary.as_latex()
+    assert r"\textless{}b\textgreater{}a" in latex
+    assert r"\& \$x\textasciicircum{}2\$" in latex
+    assert r"\input" not in latex
+
+
+def test_beside_ols_in_summary_col(result, survey):
+    table = summary_col([smf.ols("y ~ x1 + z1", survey).fit(), result.refit()], stars=True).tables[
+        0
+    ]
+    assert table.loc["x2"].tolist() == ["", f"{result.params['x2']:.4f}***"]
+    assert table.loc["z1"].iloc[1] == ""
+
+
+def test_stargazer_gives_no_stars_to_a_dropped_parameter(result, survey):
+    stargazer = pytest.importorskip("stargazer.stargazer")
+    latex = stargazer.Stargazer([smf.ols("y ~ x1 + z1", survey).fit(), result]).render_latex()
+    assert f"{result.params['x2']:.3f}$^{{***}}$" in latex
+    assert re.search(r"z1 & \S+ & +\\\\", latex)
+
+
+def test_maketables(result, survey):
+    maketables = pytest.importorskip("maketables")
+    table = maketables.ETable([smf.ols("y ~ x1", survey).fit(), result.refit()])
+    assert f"{result.params['x2']:.3f}" in table.make(type="tex")
+
+
+def test_plots_draw_the_fit(survey):
+    survey.loc[:4, "y"] += 30
+    result = PenalizedModalNLS.from_formula("y ~ x1", survey, g=expmodel).fit()
+    (panel,) = result.plot_fit().axes
+    x, y = panel.lines[0].get_data()
+    assert_allclose(y, result.predict({"x1": x}))
+    assert_allclose(panel.collections[-1].get_offsets(), survey.loc[result.outliers, ["x1", "y"]])
+    assert result.plot_path().axes[0].lines[-1].get_xdata()[0] == result.alpha
+    assert_allclose(
+        np.sort(result.plot_diagnostics().axes[2].collections[0].get_offsets()[:, 1]),
+        np.sort(result.weights[~result.outliers]),
+    )
+
+
+def test_plots_keep_names_as_text(awkward, survey):
+    squares = PenalizedNLS.from_formula("y ~ x1 + region", survey).fit()
+    figures = [
+        awkward.plot_path(),
+        awkward.plot_fit(),
+        awkward.plot_fit(NAMES[2]),
+        squares.plot_diagnostics(),
+        squares.plot_fit("x1"),
+    ]
+    for figure in figures:
+        figure.set_layout_engine("none")
+        figure.savefig(io.BytesIO(), dpi=30)
+    assert len(figures[0].legends[0].get_texts()) == 4
