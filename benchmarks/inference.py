@@ -39,19 +39,22 @@ DEPENDENCE: dict[str, tuple[Noise, dict[str, Any]]] = {
 def _dependent(
     noise: Noise, g: MeanFunction, options: dict[str, Any], rng: Generator
 ) -> dict[str, float]:
-    X, beta = with_constant(0.5**0.5 * noise(rng, 12)), sparse(13, 0.5, 1, 2 / 3, 0.5)
+    X, beta = (
+        with_constant((1 if g is linear else 0.5**0.5) * noise(rng, 12)),
+        sparse(13, 0.5, 1, 2 / 3, 0.5),
+    )
     errors = np.where(rng.random(1000) < 0.1, rng.normal(0, 9, 1000), noise(rng, 1)[:, 0])
     draw = Draw(g(X, beta) + errors, X, g, beta, fixed=1)
-    larger, smaller = (PenalizedModalNLS(draw.y, X[:, :k], g).fit(None, **options) for k in (6, 4))
+    larger, smaller = (PenalizedModalNLS(draw.y, X[:, :k], g).fit(None, **options) for k in (5, 4))
     return {
         **draw.score(draw.fit(**options)),
-        "wald": larger.wald_test("x4 = 0, x5 = 0").pvalue < 0.05,
+        "wald": larger.wald_test("x4 = 0").pvalue < 0.05,
         "compare": larger.compare_restricted(smaller).pvalue < 0.05,
     }
 
 
 def dependence(runner: Runner) -> list[Row]:
-    """n = 1000, p = 12, 10% gross errors, 500 draws. The tests are of two true zeros, at 5%."""
+    """n = 1000, p = 12, 10% gross errors, 500 draws. The tests are of one true zero, at 5%."""
     rows = []
     for name, (noise, options) in DEPENDENCE.items():
         for g in (linear, expmodel):

@@ -88,7 +88,7 @@ class Design:
     ----------
     variables : list of str
         The source columns that it uses.
-    columns, groups, levels
+    columns, groups
         As in `Dataset`; set by `learn`.
     """
 
@@ -140,8 +140,8 @@ class Design:
                 f"are {MAX_COLUMNS} columns and {MAX_CELLS:,} cells."
             )
 
-    def learn(self, values: pd.DataFrame) -> Floats:
-        """Fix the levels and transforms from the training rows, and return their matrix."""
+    def learn(self, values: pd.DataFrame) -> tuple[Floats, dict[str, Indices]]:
+        """Fix the levels and transforms from these rows; return their matrix and each level's."""
         self._rows = len(values)
         for factor in (f for term in self._terms for f in term.factors):
             factor.report = self._measure
@@ -162,13 +162,13 @@ class Design:
             for term, span in self._info.term_slices.items()
             if span.stop > span.start
         ]
-        self.levels = self._levels(X)
+        levels = self._levels(X)
         with np.errstate(all="ignore"):
             self._unsteady = self._depends_on_other_rows(values, X)
         self._codes, self._widths = {}, {}
         for factor in (f for term in self._terms for f in term.factors):
             factor.report = None
-        return X
+        return X, levels
 
     def _coding(self, term: patsy.Term) -> tuple[tuple[Any, ...], Floats] | None:
         if len(term.factors) != 1 or (factor := term.factors[0]) not in self._codes:

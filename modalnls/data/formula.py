@@ -142,11 +142,11 @@ def read_formula(
         raise FormulaError(f"The left side, {left!r}, must give one number for each row.")
     y = y.astype(float)
     require_finite(y, [left], rows.labels)
-    matrices = [design.learn(values) for design in encoder.designs.values()]
-    X = encoder.stack(values, matrices, rows.labels)
+    learned = [design.learn(values) for design in encoder.designs.values()]
+    X = encoder.stack(values, [matrix for matrix, _ in learned], rows.labels)
     levels = dummy_levels(X[:, : len(encoder.plain)], list(encoder.plain))
-    for design in encoder.designs.values():
-        levels |= design.levels
+    for _, found in learned:
+        levels |= found
     variables = {name: sources[name].array for name in encoder.variables}
     scope.release()
     return Dataset(

@@ -16,7 +16,10 @@ from modalnls.estimation.scale import robust_scale
 from modalnls.estimation.screen import Suspects, screen
 from modalnls.estimation.solver import LOOSE, TIGHT, Solution, solve
 from modalnls.estimation.spread import Spread, change, choose_spread, spread_varies, update_spread
-from modalnls.estimation.start import least_squares_start, robust_start, search_rows
+from modalnls.estimation.start import least_squares_start, robust_start, rough_start, search_rows
+
+# The spread's form is chosen on this many rows; its exponent is then fitted on all.
+_SPREAD_ROWS = 5000
 
 
 @dataclass(frozen=True)
@@ -143,8 +146,15 @@ class ModalRegression(Method):
         rows = search_rows(len(free))
         suspects = screen(sample, len(free), rows)
         inner = sample.subset(~suspects.rows).thinned(rows)
-        beta = robust_start(inner, start.guesses(inner, free, size), free)
-        anchor = self._settle(inner, _Anchor(beta), free, 0.1)
+        guesses = start.guesses(inner, free, size)
+        anchor = _Anchor(rough_start(inner, guesses, free))
+        # Under one scale, a search would favour the rows with the least spread and fit them alone.
+        if spread := self._find_spread(inner, anchor.beta, free):
+            weighed = _Anchor(anchor.beta, None, spread).weigh(inner)
+            anchor = _Anchor(rough_start(weighed, [anchor.beta, *guesses], free), None, spread)
+            anchor = replace(anchor, spread=self._find_spread(inner, anchor.beta, free) or spread)
+        anchor = replace(anchor, beta=robust_start(anchor.weigh(inner), anchor.beta, free))
+        anchor = self._settle(inner, anchor, free, 0.1)
         kept, anchor = self._gather(sample, start, ~suspects.rows, suspects, anchor, free)
         return self._tune(sample, kept, suspects, anchor, free)
 
@@ -183,24 +193,25 @@ class ModalRegression(Method):
         """Test the spread, then iterate the fit, its scale and its spread to their joint limit."""
         if anchor.scale is None or anchor.spread is None:
             anchor = _iterate(sample, anchor, free, tolerance)
-        if self.spread == "constant" or not isinstance(self.bandwidth, str):
+        pooled = anchor.scale if anchor.spread is None else None
+        spread = self._find_spread(sample, anchor.beta, free, pooled)
+        if spread is None and anchor.spread is None:
             return anchor
-        fitted, residuals = sample.fitted(anchor.beta), sample.residuals(anchor.beta)
-        pooled = anchor.scale
-        if pooled is None or anchor.spread is not None:
-            pooled = robust_scale(sample, residuals, len(free), tolerance=1e-3)
-        exact = pooled <= sample.resolution
-        varies = not exact and (
-            self.spread == "varying" or spread_varies(fitted, residuals, pooled)
-        )
-        if not varies and anchor.spread is None:
-            return anchor
-        spread = (
-            choose_spread(sample.thinned(5000), sample.thinned(5000).fitted(anchor.beta), len(free))
-            if varies
-            else None
-        )
         return _iterate(sample, _Anchor(anchor.beta, None, spread), free, tolerance)
+
+    def _find_spread(
+        self, sample: Sample, beta: Floats, free: Indices, scale: float | None = None
+    ) -> Spread | None:
+        if self.spread == "constant" or not isinstance(self.bandwidth, str):
+            return None
+        fitted, residuals = sample.fitted(beta), sample.residuals(beta)
+        scale = scale or robust_scale(sample, residuals, len(free), tolerance=0.01)
+        if scale <= sample.resolution:
+            return None
+        if self.spread == "auto" and not spread_varies(fitted, residuals, scale):
+            return None
+        few = sample.thinned(_SPREAD_ROWS)
+        return choose_spread(few, few.fitted(beta), len(free))
 
     def _tune(
         self,

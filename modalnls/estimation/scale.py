@@ -66,7 +66,7 @@ def residual_sizes(sample: Sample, residuals: Floats) -> Floats:
     """Return |r| for the rows that say something about the scale."""
     if sample.mass_point is not None:
         apart = sample.y != sample.mass_point
-        residuals = residuals[apart] if apart.mean() >= _LEAST_APART else residuals
+        residuals = residuals[apart] if apart.sum() > _LEAST_APART * len(apart) else residuals
     return np.minimum(np.abs(residuals), 1e100 * sample.resolution)
 
 
@@ -82,7 +82,8 @@ def _solve(
         if fade:
             share = inlier_share(squares)
             weight *= share
-            count = share.sum()
+            # However the rest are spread, half the rows are never outliers.
+            count = max(share.sum(), len(sizes) / 2)
         else:
             count = len(sizes)
         excess = count / 2 - weight.sum() + allowance

@@ -90,7 +90,7 @@ def spread_varies(fitted: Floats, residuals: Floats, scale: float) -> bool:
 def _centred_ranks(values: Floats) -> Floats:
     ordered = np.sort(values)
     ranks = np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
-    return ranks - ranks.mean()
+    return ranks - float(len(ranks))
 
 
 def _one_sign(fitted: Floats) -> bool:

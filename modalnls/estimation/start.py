@@ -98,17 +98,22 @@ def least_squares_start(sample: Sample, guesses: Sequence[Floats], free: Indices
     return best.beta
 
 
-def robust_start(sample: Sample, guesses: Sequence[Floats], free: Indices) -> Floats:
+def rough_start(sample: Sample, guesses: Sequence[Floats], free: Indices) -> Floats:
+    """Return the least-absolute-error fit, of those from the guesses, with the least M-scale."""
+    bases = list(_bases(sample, guesses, free))
+    if not bases:
+        raise UndefinedError
+    scales = np.array([m_scale(sample, sample.residuals(beta), len(free)) for beta in bases])
+    # Among fits that are as good as each other, the first is the one nearest the user's start.
+    return bases[int(np.argmax(scales <= 1.01 * scales.min()))]
+
+
+def robust_start(sample: Sample, base: Floats, free: Indices) -> Floats:
     """Return the candidate with the smallest M-scale, refined towards the S-estimate.
 
     The modal objective itself is no guide: its best optimum may be the one through the outliers.
     """
-    bases = list(_bases(sample, guesses, free))
-    if not bases:
-        raise UndefinedError
-    scales = [m_scale(sample, sample.residuals(beta), len(free)) for beta in bases]
-    base = bases[int(np.argmin(scales))]
-    candidates = [*bases]
+    candidates = [base]
     if len(sample) >= 4 * len(free):
         candidates += [_absolute(sample.subset(half), base, free, 4) for half in _halves(sample)]
     if len(free) <= _ELEMENTAL_PARAMETERS and len(sample) > 2 * len(free) + 2:

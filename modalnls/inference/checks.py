@@ -81,10 +81,16 @@ def nested_test(
     """Return F and its degrees of freedom for two fits that share one loss, spread and rows.
 
     Twice the rise in loss is put on the chi-squared scale by the sandwich, along the direction
-    in which the fits differ. For linear least squares that is the Wald statistic.
+    in which the fits differ. A robust sandwich takes its scores from the smaller fit, as a score
+    test does, which holds the size better where few rows or clusters decide.
     """
     linear = Linearization.at(larger, free)
     inner, bread, _, _ = linear.sandwich(kind)
+    if kind.name != "nonrobust":
+        psi = larger.loss.terms(smaller.sample.residuals(smaller.beta)).psi * larger.kept
+        pulls = psi[:, None] * linear.basis @ np.linalg.pinv(bread)
+        pulls -= pulls.mean(axis=0)
+        inner = kind.dependence.meat(pulls) if kind.dependence else pulls.T @ pulls
     weighted = linear.basis.T * linear.weight
     tangent = smaller.sample.jacobian(smaller.beta, kept) * larger.kept[:, None]
     tangent = weighted @ (tangent @ factorize(tangent, linear.weight)[0])

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 FIT, OUTLIER, QUIET = "#0072B2", "#D55E00", "0.45"
 _MOST_LABELS = 10
 _MOST_POINTS = 5000
+# Positive values that span this ratio, and crowd at the low end, get a logarithmic axis.
+_LOG_RANGE = 50
 
 
 def subplots(
@@ -137,6 +139,16 @@ def plot_fit(results: "Results", x: str | None, alpha: float) -> "Figure":
     )
     panel.plot(grid, bands["mean"], color=FIT, label="fit")
     _scatter(panel, results, across, up)
+    if (
+        grid.min() > 0
+        and across.min() > 0
+        and grid.max() > _LOG_RANGE * grid.min()
+        and np.median(across) < 0.2 * grid.max()
+    ):
+        panel.set_xscale("log")
+        if x is None:
+            panel.set_yscale("symlog", linthresh=grid.min())
+            panel.set_ylim(bottom=min(up.min(), 0) - grid.min() / 2)
     panel.set(xlabel=plain(x or "fitted value"), ylabel=plain(label))
     panel.legend(frameon=False)
     return figure
@@ -193,11 +205,12 @@ def plot_diagnostics(results: "Results") -> "Figure":
         panels[0].axhline(cutoff, color=QUIET, linestyle=":", linewidth=1)
     if np.abs(scaled).max() > 15:
         panels[0].set_yscale("symlog", linthresh=5, linscale=2)
+        panels[0].yaxis.set_major_formatter("{x:g}")
     panels[0].set(title="Residuals", xlabel="fitted value", ylabel="residual, in scales")
     grid = np.linspace(-6, 6, 200)
     bins = int(np.clip(2 * np.sqrt(len(scaled)), 12, 60))
     share = np.full(len(scaled), bins / 12 / len(scaled))
-    panels[1].hist(scaled, bins, (-6, 6), weights=share, color="0.75")
+    panels[1].hist(scaled, bins, range=(-6, 6), weights=share, color="0.75")
     panels[1].plot(grid, np.exp(-(grid**2) / 2) / np.sqrt(2 * np.pi), color=FIT)
     panels[1].set(
         title="Distribution, beside the normal", xlabel="residual, in scales", ylabel="density"

@@ -112,3 +112,13 @@ def test_a_scale_beside_a_full_factor_is_not_identified(survey):
     model = PenalizedModalNLS.from_formula("y ~ A*exp({xb: 0 + C(region)})", survey, start={"A": 1})
     with pytest.warns(IdentificationWarning, match="A, xb"):
         model.fit(None)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_spread_over_many_orders_of_magnitude(seed):
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([np.ones(3000), rng.normal(0, 2, (3000, 2)), rng.random(3000) < 0.02])
+    y = np.exp(X @ [3, 1, -1, 0.8] + 1.3 * rng.normal(size=3000)) * (rng.random(3000) > 0.05)
+    result = PenalizedModalNLS(y, X, expmodel).fit(None)
+    assert_allclose(result.params[1:3], [1, -1], atol=0.07)
+    assert_allclose(result.params[3], 0.8, atol=0.7)

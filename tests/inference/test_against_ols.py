@@ -62,7 +62,8 @@ def test_everything_matches(survey, cov_type, keywords, weights):
         expected.t_test("x1 - 2*region[T.west]").conf_int(),
     )
     smaller = PenalizedNLS.from_formula("y ~ region", survey, weights=weights).fit(None)
-    close(result.compare_restricted(smaller).statistic, expected.f_test("x1, x2").statistic)
+    if cov_type == "nonrobust":
+        close(result.compare_restricted(smaller).statistic, expected.f_test("x1, x2").statistic)
     for new in (None, survey[::40]):
         ours, bands = (fit.get_prediction(new).summary_frame() for fit in (result, expected))
         if cov_type == "cluster":
@@ -71,6 +72,14 @@ def test_everything_matches(survey, cov_type, keywords, weights):
             close(ours, bands)
     again = result.get_robustcov_results("HC0").get_robustcov_results(cov_type, **keywords)
     close(again.pvalues, expected.pvalues)
+
+
+def test_compare_restricted_is_the_robust_score_test(survey):
+    ours = [PenalizedNLS.from_formula(f, survey).fit(None) for f in (FORMULA, "y ~ region")]
+    extra = np.column_stack([smf.ols(f"{x} ~ region", survey).fit().resid for x in ("x1", "x2")])
+    scores = extra * ours[1].resid.to_numpy()[:, None]
+    score = scores.sum(axis=0) @ np.linalg.solve(240 * np.cov(scores.T, ddof=0), scores.sum(axis=0))
+    close(ours[0].compare_restricted(ours[1]).statistic, score / 2)
 
 
 @cases("nls", having="cluster")

@@ -67,7 +67,7 @@ def confounded():
     return data.assign(y=0.5 * data.d + 0.2 * data.control + rng.normal(size=400))
 
 
-@pytest.mark.parametrize("options", [{}, {"alpha": 0.5}, {"criterion": "cv"}])
+@pytest.mark.parametrize("options", [{}, {"alpha": 0.5}, {"penalty": "lasso"}])
 def test_focus_keeps_the_confounder(confounded, options):
     result = PenalizedNLS.from_formula("y ~ d + control + z1 + z2", confounded, focus=["d"]).fit(
         **options

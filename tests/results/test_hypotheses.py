@@ -84,7 +84,8 @@ def test_compare_restricted_is_close_to_wald_and_resists_outliers(survey):
     survey.loc[:9, "y"] += 50 + 20 * survey.z1
     formulas = "y ~ x1 + x2 + union + region + z1 + z2", "y ~ x1 + x2 + union + region", "y ~ w"
     larger, smaller, other = (
-        PenalizedModalNLS.from_formula(f, survey, g=expmodel).fit(None) for f in formulas
+        PenalizedModalNLS.from_formula(f, survey, g=expmodel).fit(None, cov_type="nonrobust")
+        for f in formulas
     )
     test = larger.compare_restricted(smaller)
     assert test.df_num == 2
