@@ -3,7 +3,7 @@
 import numpy as np
 
 from modalnls._typing import Floats, Indices
-from modalnls.estimation.losses import Modal
+from modalnls.estimation.losses import Loss, Modal
 from modalnls.estimation.sample import Sample, median
 from modalnls.estimation.scale import residual_sizes
 from modalnls.estimation.solver import Solution, solve
@@ -14,7 +14,7 @@ MULTIPLES = 2 * 2 ** np.linspace(0, 1, 9)
 _FAR, _NEAR = 4.0, 2.5
 
 
-def corrected_residuals(sample: Sample, loss: Modal, beta: Floats, free: Indices) -> Floats:
+def corrected_residuals(sample: Sample, loss: Loss, beta: Floats, free: Indices) -> Floats:
     """Return the residuals, enlarged by what each row's own pull has taken from it."""
     residuals = sample.residuals(beta)
     weight = loss.terms(residuals).weight

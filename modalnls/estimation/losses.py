@@ -28,6 +28,14 @@ class Loss(ABC):
     def terms(self, residuals: Floats) -> LossTerms:
         """Evaluate the loss and its derivatives."""
 
+    def total(self, residuals: Floats) -> float:
+        """Return the objective that is reported."""
+        return float(self.terms(residuals).rho.sum())
+
+    def influence(self, residuals: Floats) -> LossTerms:
+        """Return the terms that the covariance is built from."""
+        return self.terms(residuals)
+
     @property
     def literal_divisor(self) -> float:
         """What rho is divided by in the objective as its paper prints it."""

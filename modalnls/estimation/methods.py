@@ -10,6 +10,7 @@ import numpy as np
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.estimation import bandwidth as bandwidths
 from modalnls.estimation.losses import Loss, Modal, Squared
+from modalnls.estimation.mstep import Shrinkage
 from modalnls.estimation.rows import readmit, rescue_levels
 from modalnls.estimation.sample import Sample
 from modalnls.estimation.scale import robust_scale
@@ -27,11 +28,13 @@ class Start:
     """What the user and the mean function know before the fit.
 
     `exact` replaces the search. `levels` lists the rows of each factor level and dummy.
+    `suspects` replaces the screen of X.
     """
 
     hint: Floats | None = None
     exact: Floats | None = None
     levels: Sequence[Indices] = ()
+    suspects: Suspects | None = None
 
     def guesses(self, sample: Sample, free: Indices, size: int) -> list[Floats]:
         """List the hint, then the mean function's own guesses, with zeros outside `free`."""
@@ -76,32 +79,52 @@ class Method(ABC):
     may_exclude: bool = False
 
     @abstractmethod
-    def pilot(self, sample: Sample, start: Start, free: Indices, size: int) -> Tuned:
+    def pilot(
+        self, sample: Sample, start: Start, free: Indices, size: int, tolerance: float = TIGHT
+    ) -> Tuned:
         """Find and tune the fit from nothing."""
 
     @abstractmethod
     def retune(
-        self, sample: Sample, start: Start, previous: Tuned, beta: Floats, free: Indices
+        self,
+        sample: Sample,
+        start: Start,
+        previous: Tuned,
+        beta: Floats,
+        free: Indices,
+        tolerance: float = TIGHT,
     ) -> Tuned:
         """Tune again for another set of parameters, starting at `beta`."""
+
+    def polish(self, fit: Tuned, shrinkage: Shrinkage | None = None) -> Tuned:
+        """Move from the smooth loss's solution to the estimator's, where they differ."""
+        return fit
 
 
 class LeastSquares(Method):
     """Least squares, which has nothing to tune."""
 
-    def pilot(self, sample: Sample, start: Start, free: Indices, size: int) -> Tuned:
+    def pilot(
+        self, sample: Sample, start: Start, free: Indices, size: int, tolerance: float = TIGHT
+    ) -> Tuned:
         beta = start.exact
         if beta is None:
             beta = least_squares_start(sample, start.guesses(sample, free, size), free)
-        return self._fit(sample, beta, free)
+        return self._fit(sample, beta, free, tolerance)
 
     def retune(
-        self, sample: Sample, start: Start, previous: Tuned, beta: Floats, free: Indices
+        self,
+        sample: Sample,
+        start: Start,
+        previous: Tuned,
+        beta: Floats,
+        free: Indices,
+        tolerance: float = TIGHT,
     ) -> Tuned:
-        return self._fit(sample, beta, free)
+        return self._fit(sample, beta, free, tolerance)
 
-    def _fit(self, sample: Sample, beta: Floats, free: Indices) -> Tuned:
-        solution = solve(sample, Squared(), beta, free)
+    def _fit(self, sample: Sample, beta: Floats, free: Indices, tolerance: float) -> Tuned:
+        solution = solve(sample, Squared(), beta, free, tolerance=tolerance)
         scale = float(np.sqrt(2 * solution.loss / (len(sample) - len(free))))
         kept = np.ones(len(sample), dtype=bool)
         return Tuned(sample, kept, Squared(), free, solution, scale)
@@ -139,12 +162,14 @@ class ModalRegression(Method):
         """A given bandwidth defines the estimator on all rows, so none stays out."""
         return isinstance(self.bandwidth, str)
 
-    def pilot(self, sample: Sample, start: Start, free: Indices, size: int) -> Tuned:
+    def pilot(
+        self, sample: Sample, start: Start, free: Indices, size: int, tolerance: float = TIGHT
+    ) -> Tuned:
         if start.exact is not None:
             nobody = Suspects(np.zeros(len(sample), dtype=bool), [])
-            return self._tune(sample, ~nobody.rows, nobody, _Anchor(start.exact), free)
+            return self._tune(sample, ~nobody.rows, nobody, _Anchor(start.exact), free, tolerance)
         rows = search_rows(len(free))
-        suspects = screen(sample, len(free), rows)
+        suspects = start.suspects or screen(sample, len(free), rows)
         inner = sample.subset(~suspects.rows).thinned(rows)
         guesses = start.guesses(inner, free, size)
         anchor = _Anchor(rough_start(inner, guesses, free))
@@ -156,16 +181,22 @@ class ModalRegression(Method):
         anchor = replace(anchor, beta=robust_start(anchor.weigh(inner), anchor.beta, free))
         anchor = self._settle(inner, anchor, free, 0.1)
         kept, anchor = self._gather(sample, start, ~suspects.rows, suspects, anchor, free)
-        return self._tune(sample, kept, suspects, anchor, free)
+        return self._tune(sample, kept, suspects, anchor, free, tolerance)
 
     def retune(
-        self, sample: Sample, start: Start, previous: Tuned, beta: Floats, free: Indices
+        self,
+        sample: Sample,
+        start: Start,
+        previous: Tuned,
+        beta: Floats,
+        free: Indices,
+        tolerance: float = TIGHT,
     ) -> Tuned:
         assert previous.suspects is not None
         kept, anchor = previous.kept, _Anchor(beta, previous.scale, previous.spread)
         if start.exact is None:
             kept, anchor = self._gather(sample, start, kept, previous.suspects, anchor, free)
-        return self._tune(sample, kept, previous.suspects, anchor, free)
+        return self._tune(sample, kept, previous.suspects, anchor, free, tolerance)
 
     def _gather(
         self,
@@ -220,16 +251,17 @@ class ModalRegression(Method):
         suspects: Suspects,
         anchor: _Anchor,
         free: Indices,
+        tolerance: float,
     ) -> Tuned:
         if isinstance(self.bandwidth, str):
-            anchor = self._settle(sample.subset(kept), anchor, free, TIGHT)
+            anchor = self._settle(sample.subset(kept), anchor, free, tolerance)
             assert anchor.scale is not None
             sample, scale = anchor.weigh(sample), anchor.scale
             rule = bandwidths.narrow if self.bandwidth == "mode" else bandwidths.widen
-            loss, solution = rule(sample.subset(kept), anchor.beta, scale, free, TIGHT)
+            loss, solution = rule(sample.subset(kept), anchor.beta, scale, free, tolerance)
         else:
             used, loss = sample.subset(kept), Modal(self.bandwidth)
-            solution = solve(used, loss, anchor.beta, free)
+            solution = solve(used, loss, anchor.beta, free, tolerance=tolerance)
             scale = robust_scale(used, used.residuals(solution.beta), len(free))
         return Tuned(sample, kept, loss, free, solution, scale, anchor.spread, suspects)
 

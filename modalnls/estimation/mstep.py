@@ -6,12 +6,12 @@ their score exceeds the penalty's slope at zero.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from modalnls._typing import Floats, Indices, Mask
+from modalnls._typing import Floats, Mask
 from modalnls.estimation.penalties import Penalty
 from modalnls.estimation.sample import solve_definite, solve_gram
 
@@ -49,20 +49,6 @@ class Shrinkage:
     def value(self, beta: Floats) -> float:
         """Return the penalty, on the scale of the summed loss."""
         return self.weight * float(self.penalty.value(self.sizes(beta), self.levels).sum())
-
-    def restricted(self, free: Indices) -> "Shrinkage":
-        """Keep the parameters at `free`, which must hold whole terms."""
-        if len(free) == len(self.metric):
-            return self
-        members = self.members[:, free]
-        present, square = members.any(axis=1), np.ix_(free, free)
-        return replace(
-            self,
-            levels=self.levels[present],
-            members=members[present],
-            metric=self.metric[square],
-            inverse_metric=self.inverse_metric[square],
-        )
 
 
 def m_step(

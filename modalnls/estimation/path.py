@@ -1,41 +1,57 @@
 """The penalized solutions, from the pilot fit up to the empty model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from modalnls._typing import Floats, Indices
 from modalnls.estimation.methods import Tuned
+from modalnls.estimation.moments import Moments
 from modalnls.estimation.mstep import Shrinkage
 from modalnls.estimation.penalties import Penalty
 from modalnls.estimation.sample import Expansion, Sample, invert, solve_gram
-from modalnls.estimation.solver import Solution, solve
-from modalnls.estimation.terms import Terms
+from modalnls.estimation.solver import TIGHT, Solution, solve
+from modalnls.estimation.terms import Support, Terms
 
 # The grid starts where a term with this t-value vanishes, and rises by this factor a step.
 _FIRST_T, _RATIO = 0.5, 1.25
 _MOST_STEPS = 40
 # Along the path only the zeros matter, so the solver stops this many standard errors short.
 _TOLERANCE = 0.1
+_MOST_ADMITTED = 20
 
 
 @dataclass(frozen=True)
 class Path:
-    """The penalized problem, with its weights fixed at the pilot fit."""
+    """The penalized problem, with its weights fixed at the pilot fit.
+
+    The solver works on the terms in `working`. Any others are zero, and are checked by their scores.
+    """
 
     pilot: Tuned
     terms: Terms
     penalty: Penalty
     standardize: bool
+    working: Support
+    _done: list[Solution] = field(default_factory=list, init=False, repr=False)
+
+    @cached_property
+    def free(self) -> Indices:
+        """The parameters that the solver moves."""
+        return self.terms.free(self.working)
+
+    @cached_property
+    def _local(self) -> Terms:
+        return self.terms.only(self.working)
 
     @cached_property
     def _gram(self) -> tuple[Floats, float, float]:
         """The pilot's weighted Gram matrix, total weight and total curvature."""
         sample, beta = self.pilot.used, self.pilot.beta
         terms = self.pilot.loss.terms(sample.residuals(beta))
-        gram = sample.gram(beta, np.arange(self.terms.size), terms.weight)
+        gram = sample.gram(beta, self.free, terms.weight)
         mass = float(terms.weight.sum()) or 1.0
         return gram, mass, max(float(terms.curvature.sum()), 0.05 * mass)
 
@@ -43,7 +59,7 @@ class Path:
     def _unit(self) -> Shrinkage:
         """The penalty at alpha = 1."""
         gram, mass, curvature = self._gram
-        terms = self.terms
+        terms = self._local
         members = (terms.owner == np.arange(len(terms))[:, None]) * 1.0
         if self.standardize:
             metric, weight = _metric(gram, terms) / mass, curvature
@@ -52,59 +68,104 @@ class Path:
             weight = len(self.pilot.sample) * self.pilot.loss.literal_divisor
         inverse = invert(metric) * (members.T @ members)
         unit = Shrinkage(self.penalty, np.sqrt(terms.widths), members, metric, inverse, weight)
-        shares = self.penalty.multipliers(unit.sizes(self.pilot.beta))
-        return replace(unit, levels=unit.levels * shares)
+        sizes = np.zeros(len(self.terms))
+        sizes[sorted(self.working)] = unit.sizes(self.pilot.beta[self.free])
+        return replace(
+            unit, levels=unit.levels * self.penalty.multipliers(sizes)[sorted(self.working)]
+        )
 
-    def shrinkage(self, alpha: float) -> Shrinkage:
-        """Return the penalty at `alpha`."""
-        return replace(self._unit, levels=alpha * self._unit.levels)
+    def shrinkage(self, alpha: float, exempt: Support = frozenset()) -> Shrinkage:
+        """Return the penalty on `free` at `alpha`, with none for the terms in `exempt`."""
+        levels = alpha * self._unit.levels
+        if exempt:
+            levels[np.isin(sorted(self.working), list(exempt))] = 0.0
+        return replace(self._unit, levels=levels)
 
     @cached_property
     def grid(self) -> Floats:
         """Values of alpha, from one that drops next to nothing to one that drops every term."""
-        unit, beta, gram = self._unit, self.pilot.beta, self._gram[0]
-        widths, sizes = self.terms.widths, np.maximum(unit.sizes(beta), 1e-300)
+        unit, beta, gram = self._unit, self.pilot.beta[self.free], self._gram[0]
+        widths, sizes = self._local.widths, np.maximum(unit.sizes(beta), 1e-300)
         # A term's standard error, and the curvature along it, in units of its size.
         variance = unit.members @ (unit.metric * invert(gram)).sum(axis=1) / widths
         variance = np.maximum(variance, 1e-300)
         small = _FIRST_T * max(self.pilot.scale, self.pilot.used.resolution) * np.sqrt(variance)
-        low = self.penalty.vanishing_level(small / variance / unit.weight, small).min()
+        low = self.penalty.vanishing_level(small / variance / unit.weight, small).min(
+            initial=np.inf
+        )
         pull = unit.members @ (unit.inverse_metric * gram).sum(axis=1) / widths * sizes
-        high = self.penalty.vanishing_level(pull / unit.weight, sizes).max()
-        low = float(np.clip(low, 1e-12 * high, 0.1 * high)) if high > 1e-200 else 1.0
+        high = self.penalty.vanishing_level(pull / unit.weight, sizes).max(initial=0.0)
+        low = float(np.clip(low, 1e-12 * high, 0.1 * high)) if high > 1e-200 else 0.0
+        # Below this, terms that the pilot left out would come flooding in.
+        low = max(low, 1.02 * self._entry_levels(self.pilot.beta, self.pilot.used).max()) or 1.0
         ratio = max(_RATIO, (high / low) ** (1 / _MOST_STEPS))
         return low * ratio ** np.arange(5 * _MOST_STEPS)
 
     def __iter__(self) -> Iterator[tuple[float, Solution]]:
-        """Yield each alpha with its solution, until no term is left to drop."""
+        """Yield each alpha with a rough solution, until no term is left to drop."""
         start: Floats | Expansion = self.pilot.beta
-        done = self._done
         for position, alpha in enumerate(self.grid.tolist()):
-            if position == len(done):
-                done.append(self.solve(alpha, start, tolerance=_TOLERANCE))
-            yield alpha, done[position]
-            start = done[position].expansion
+            if position == len(self._done):
+                self._done.append(self.solve(alpha, start, tolerance=_TOLERANCE))
+            yield alpha, self._done[position]
+            start = self._done[position].expansion
             if self.terms.nonzero(start.beta) <= self.terms.required:
                 return
-
-    @cached_property
-    def _done(self) -> list[Solution]:
-        return []
 
     def solve(
         self,
         alpha: float,
         start: Floats | Expansion,
         sample: Sample | None = None,
-        exempt: frozenset[int] = frozenset(),
-        **options: float,
+        exempt: Support = frozenset(),
+        tolerance: float = TIGHT,
     ) -> Solution:
-        """Solve at `alpha` from `start`, leaving the terms in `exempt` unpenalized."""
-        shrinkage = self.shrinkage(alpha)
-        if exempt:
-            shrinkage.levels[list(exempt)] = 0.0
-        free, loss = np.arange(self.terms.size), self.pilot.loss
-        return solve(sample or self.pilot.used, loss, start, free, shrinkage, warm=True, **options)  # type: ignore[arg-type]
+        """Solve on the working set."""
+        sample, shrinkage = sample or self.pilot.used, self.shrinkage(alpha, exempt)
+        return solve(
+            sample, self.pilot.loss, start, self.free, shrinkage, tolerance=tolerance, warm=True
+        )
+
+    def solve_fully(
+        self,
+        alpha: float,
+        beta: Floats,
+        sample: Sample | None = None,
+        exempt: Support = frozenset(),
+    ) -> tuple["Path", Solution]:
+        """Solve, widening the working set until no other term's score asks to be let in."""
+        path, sample = self, sample or self.pilot.used
+        while True:
+            solution = path.solve(alpha, beta, sample, exempt)
+            beta, levels = solution.beta, path._entry_levels(solution.beta, sample)
+            entering = [
+                t for t in np.argsort(-levels)[:_MOST_ADMITTED].tolist() if levels[t] > alpha
+            ]
+            if not entering:
+                return path, solution
+            if np.count_nonzero(beta) >= len(sample):
+                raise ValueError(f"alpha={alpha:g} keeps more parameters than there are rows.")
+            path = replace(path, working=path.terms.closed(path.working.union(entering)))
+
+    @cached_property
+    def _outside(self) -> Moments:
+        return Moments.at(self.pilot, self.terms, self.terms.free(frozenset()), self.pilot.beta)
+
+    def _entry_levels(self, beta: Floats, sample: Sample) -> Floats:
+        """The alpha below which each term outside the working set would enter; 0 for the rest."""
+        terms, nothing = self.terms, np.zeros(len(self.terms))
+        if len(self.working) == len(terms):
+            return nothing
+        fit = replace(self.pilot, sample=sample, kept=np.ones(len(sample), dtype=bool))
+        score = Moments.at(fit, terms, np.arange(0), beta).score
+        dual = self._gram[1] * self._outside.solve(score) if self.standardize else score
+        sizes = nothing.copy()
+        sizes[sorted(self.working)] = self._unit.sizes(self.pilot.beta[self.free])
+        unit = np.sqrt(terms.widths) * self.penalty.multipliers(sizes)
+        threshold = self._unit.weight * self.penalty.derivative(nothing, unit)
+        levels = np.sqrt(np.abs(terms.totals(score * dual))) / threshold
+        levels[sorted(self.working)] = 0.0
+        return levels
 
 
 def _metric(gram: Floats, terms: Terms) -> Floats:

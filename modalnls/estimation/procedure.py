@@ -9,14 +9,15 @@ import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats, Indices, Mask
+from modalnls.estimation.forward import grow, is_wide
 from modalnls.estimation.methods import LeastSquares, Method, Start, Tuned
 from modalnls.estimation.path import Path
 from modalnls.estimation.penalties import SCAD, Penalty
 from modalnls.estimation.sample import Sample
-from modalnls.estimation.selection import Dependence, Judge, price
-from modalnls.estimation.solver import Solution, solve
+from modalnls.estimation.selection import Dependence, Judge, prices
+from modalnls.estimation.solver import LOOSE, TIGHT, Solution, solve
 from modalnls.estimation.start import UndefinedError
-from modalnls.estimation.terms import Terms
+from modalnls.estimation.terms import Support, Terms
 from modalnls.estimation.validation import assign_folds, cross_validate
 from modalnls.functions.index import linear
 
@@ -79,13 +80,23 @@ class Estimate:
 
 def estimate(sample: Sample, terms: Terms, start: Start, settings: Settings) -> Estimate:
     """Run the estimator. Floating-point warnings are the caller's to silence."""
-    pilot = settings.method.pilot(sample, start, np.arange(terms.size), terms.size)
+    method, wide = settings.method, settings.penalty is not None and is_wide(len(sample), terms)
+    support = frozenset(range(len(terms)))
+    if wide:
+        support = terms.closed(terms.nonzero(np.zeros(0) if start.exact is None else start.exact))
+    pilot = method.pilot(sample, start, terms.free(support), terms.size, LOOSE if wide else TIGHT)
     if not np.isfinite(pilot.solution.loss):
         raise UndefinedError
+    if wide:
+        pilot = grow(sample, pilot, terms, start, method, prices("ebic", len(sample), terms, True))
+        pilot = method.retune(sample, start, pilot, pilot.beta, pilot.free)
     if settings.penalty is None or not terms.focus:
-        return _select(sample, pilot, terms, start, settings)
+        return select(sample, pilot, terms, start, settings)
     controls = _predictors_of_focus(pilot, terms, settings)
-    result = _select(sample, pilot, terms.without(controls), start, settings)
+    if not controls <= terms.within(pilot.free):
+        free = terms.free(terms.within(pilot.free) | controls)
+        pilot = method.retune(sample, start, pilot, pilot.beta, free)
+    result = select(sample, pilot, terms.without(controls), start, settings)
     return replace(result, controls=tuple(terms.names[term] for term in sorted(controls)))
 
 
@@ -106,15 +117,16 @@ def _predictors_of_focus(pilot: Tuned, terms: Terms, settings: Settings) -> froz
     return terms.closed(found)
 
 
-def _select(
+def select(
     sample: Sample, pilot: Tuned, terms: Terms, start: Start, settings: Settings
 ) -> Estimate:
+    """Go from a pilot fit to the final one."""
     method, unshrunk = settings.method, np.zeros(terms.size, dtype=bool)
     if settings.penalty is None or not len(terms):
         fit = _finish(pilot, method)
         return Estimate(fit, fit.beta, unshrunk)
-    path = Path(pilot, terms, settings.penalty, settings.standardize)
-    cost = price(settings.criterion, len(sample), int(terms.widths.sum()))
+    path = Path(pilot, terms, settings.penalty, settings.standardize, terms.within(pilot.free))
+    cost = prices(settings.criterion, len(sample), terms, is_wide(len(sample), terms))
     judge = Judge(pilot, terms, cost, settings.dependence)
     trace = partial(_trace, path, judge, None)
     if settings.alpha is not None:
@@ -141,30 +153,39 @@ def _select(
 
 def _penalized(path: Path, alpha: float, beta: Floats, method: Method) -> tuple[Tuned, Mask]:
     """Solve at `alpha` exactly, and mark the parameters that are still shrunk."""
-    terms, exempt = path.terms, frozenset[int]()
-    solution = path.solve(alpha, beta)
-    # A main effect that its interaction needs is freed from the penalty.
-    while (
-        missing := terms.closed(terms.nonzero(solution.beta))
-        - terms.nonzero(solution.beta)
-        - exempt
-    ):
+    terms, exempt = path.terms, Support()
+    path = (
+        replace(path, working=path.working | extra)
+        if (extra := terms.nonzero(beta) - path.working)
+        else path
+    )
+    while True:
+        path, solution = path.solve_fully(alpha, beta, exempt=exempt)
+        beta, nonzero = solution.beta, terms.nonzero(solution.beta)
+        # A main effect that its interaction needs is freed from the penalty.
+        if not (missing := terms.closed(nonzero) - nonzero - exempt):
+            break
         exempt |= missing
-        solution = path.solve(alpha, solution.beta, exempt=exempt)
-    fit = replace(path.pilot, solution=solution, free=terms.free(terms.nonzero(solution.beta)))
-    fit = _finish(fit, method, lambda: path.solve(alpha, solution.beta, fit.sample, exempt))
-    support = terms.closed(terms.nonzero(fit.beta))
-    shrinkage = path.shrinkage(alpha)
-    slopes = path.penalty.derivative(shrinkage.sizes(fit.beta), shrinkage.levels)
-    pulled = frozenset(term for term in support - exempt if slopes[term] > 0)
-    return replace(fit, free=terms.free(support)), np.isin(terms.owner, list(pulled))
+    fit = replace(path.pilot, solution=solution, free=terms.free(nonzero))
+    if not fit.kept.all():
+        path, solution = path.solve_fully(alpha, beta, fit.sample, exempt)
+        fit = _on_all_rows(fit, solution, method)
+    shrinkage = path.shrinkage(alpha, exempt)
+    fit = method.polish(replace(fit, free=path.free), shrinkage)
+    slopes = path.penalty.derivative(shrinkage.sizes(fit.beta[path.free]), shrinkage.levels)
+    shrunk = np.zeros(terms.size, dtype=bool)
+    shrunk[path.free] = ((slopes > 0) @ shrinkage.members > 0) & (fit.beta[path.free] != 0)
+    return replace(fit, free=terms.free(terms.closed(terms.nonzero(fit.beta)))), shrunk
 
 
-def _finish(fit: Tuned, method: Method, on_all_rows: Callable[[], Solution] | None = None) -> Tuned:
-    """Go downhill on every row, unless that spoils the fit of the rows that were trusted."""
-    if fit.kept.all():
-        return fit
-    solution = on_all_rows() if on_all_rows else solve(fit.sample, fit.loss, fit.beta, fit.free)
+def _finish(fit: Tuned, method: Method) -> Tuned:
+    if not fit.kept.all():
+        fit = _on_all_rows(fit, solve(fit.sample, fit.loss, fit.beta, fit.free), method)
+    return method.polish(fit)
+
+
+def _on_all_rows(fit: Tuned, solution: Solution, method: Method) -> Tuned:
+    """Take the solution on every row, unless it spoils the fit of the rows that were trusted."""
     before, after = (fit.loss.terms(fit.used.residuals(b)) for b in (fit.beta, solution.beta))
     rise = 2 * (after.rho.sum() - before.rho.sum()) * before.curvature.sum()
     limit = special.chdtri(max(len(fit.free), 1), _RETURN_LEVEL) * (before.psi @ before.psi)
@@ -176,7 +197,7 @@ def _finish(fit: Tuned, method: Method, on_all_rows: Callable[[], Solution] | No
 def _trace(path: Path, judge: Judge, criterion: Floats | None) -> Trace:
     with np.errstate(all="ignore"):
         alphas, rough = zip(*path, strict=True)
-        exact = [path.solve(a, point.expansion) for a, point in zip(alphas, rough, strict=True)]
+        exact = [path.solve_fully(a, point.beta)[1] for a, point in zip(alphas, rough, strict=True)]
         params = np.array([solution.beta for solution in exact])
         if criterion is None:
             supports = [path.terms.closed(path.terms.nonzero(beta)) for beta in params]

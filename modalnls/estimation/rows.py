@@ -72,7 +72,7 @@ def rescue_levels(
         rows[level] = True
         # A parameter that these rows alone inform may have drifted anywhere, so it starts afresh.
         fresh = beta.copy()
-        fresh[free[sample.gram(beta, free, others * 1.0).diagonal() == 0]] = 0.0
+        fresh[free[sample.gram(beta, free, others.astype(float)).diagonal() == 0]] = 0.0
         part = sample.subset(rows)
         trial = solve(part, SmoothAbsolute(scale), fresh, free, tolerance=LOOSE, max_iterations=60)
         moved = solve(sample.subset(kept), loss, trial.beta, free, tolerance=LOOSE).beta

@@ -149,6 +149,8 @@ class Sample:
         total = np.zeros((len(free), len(free)))
         for span, jacobian in self.jacobians(beta, free):
             total += jacobian.T @ (weights[span, None] * jacobian)
+        if self.g.ridge is not None:
+            total += self.g.ridge[:, free].T @ self.g.ridge[:, free]
         return total
 
     def reach(self, beta: Floats, free: Indices, weights: Floats) -> Floats:
@@ -177,6 +179,10 @@ class Sample:
             squares += float(psi @ psi)
             mass += weight.sum()
             magnitude += abs(float((factor * y) @ y))
+        if self.g.ridge is not None:
+            roughness, ridge = self.g.ridge @ beta, self.g.ridge[:, free]
+            total += 0.5 * float(roughness @ roughness)
+            score, gram = score - roughness @ ridge, gram + ridge.T @ ridge
         if not np.isfinite(total + gram.trace()):
             total = np.inf
         return Expansion(beta, total, score, gram, squares / (mass or 1.0), magnitude, newton)

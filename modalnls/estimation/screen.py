@@ -7,6 +7,7 @@ searched without these rows. They return if the fit explains them (see `rows.py`
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.estimation.sample import Sample
@@ -17,7 +18,7 @@ _GROSS_CUTOFF = 10.0
 # With fewer rows for each parameter, principal components are noise; with fewer still, or with
 # very few rows, none can be spared.
 _ROWS_FOR_DIRECTIONS, _ROWS_TO_KEEP, _FEWEST_ROWS = 8, 3, 24
-_MOST_HELD_OUT = 0.4
+_MOST_HELD_OUT, _CHANCE_SHARE = 0.4, 0.15
 # Keeping a normal sample within each cutoff leaves this share of its standard deviation. The
 # first cutoff is tight, to shed a cluster that has widened the shortest half.
 _REWEIGHTINGS = ((2.0, 0.8796), (2.5, 0.9546), (2.5, 0.9546))
@@ -45,7 +46,7 @@ def screen(sample: Sample, parameters: int, search_rows: int) -> Suspects:
         return nothing
     centre, spread = centre[columns], spread[columns]
     directions, offset = np.zeros((len(columns), 0)), np.zeros(0)
-    if n >= _ROWS_FOR_DIRECTIONS * parameters and len(columns) > 1:
+    if n >= _ROWS_FOR_DIRECTIONS * max(parameters, len(columns)) and len(columns) > 1:
         directions, offset = _directions((X[:, columns] - centre) / spread)
     distance, side = np.empty(n), np.empty(n, dtype=int)
     for span, block in sample.blocks():
@@ -55,7 +56,12 @@ def screen(sample: Sample, parameters: int, search_rows: int) -> Suspects:
         signed = z[np.arange(len(z)), worst]
         distance[span], side[span] = np.abs(signed), 2 * worst + (signed > 0)
     rank = n - 1 - spare
-    cutoff = max(_CUTOFF, np.partition(distance, rank)[rank])
+    # With many columns, every row is far out in one of them by chance.
+    cutoff = max(
+        _CUTOFF,
+        -special.ndtri(_CHANCE_SHARE / 2 / len(columns)),
+        np.partition(distance, rank)[rank],
+    )
     rows = distance > cutoff * (1 + 1e-9)
     return Suspects(rows, _clumps(np.flatnonzero(rows), side, distance))
 

@@ -9,13 +9,13 @@ import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats, Indices
+from modalnls.estimation.bandwidth import corrected_residuals
 from modalnls.estimation.methods import Tuned
+from modalnls.estimation.moments import Moments
 from modalnls.estimation.path import Path
 from modalnls.estimation.sample import invert, solve_gram
 from modalnls.estimation.solver import LOOSE, Solution, solve
-from modalnls.estimation.terms import Terms
-
-Support = frozenset[int]
+from modalnls.estimation.terms import Support, Terms
 
 # A term's own variance replaces the pooled one where they differ by this many standard errors.
 _OWN_VARIANCE_Z = 2.0
@@ -35,12 +35,24 @@ class Dependence(Protocol):
         """Return the covariance of the column sums of `scores`."""
 
 
-def price(criterion: str, n: int, candidates: int, wide: bool = False) -> float:
-    """What each parameter costs, on the chi-squared scale."""
+def prices(criterion: str, n: int, terms: Terms, wide: bool = False) -> Floats:
+    """What each term costs, on the chi-squared scale."""
     if criterion == "aic":
-        return 2.0
-    extension = {"bic": 0}.get(criterion, 2 if wide else 1)
-    return float(np.log(n) + extension * np.log(max(candidates, 1)))
+        return terms.widths * 2.0
+    rivalry = np.log(terms.widths.sum()) * (2 if wide else 1) * terms.widths
+    if terms.rivalry is not None:
+        rivalry = np.array(terms.rivalry)
+    return np.asarray(np.log(n) * terms.widths + (0 if criterion == "bic" else rivalry))
+
+
+def calibration(fit: Tuned) -> float:
+    """mean psi' / mean psi**2, which puts twice the loss on the chi-squared scale."""
+    sample = fit.used
+    terms = fit.loss.terms(corrected_residuals(sample, fit.loss, fit.beta, fit.free))
+    curvature = max(terms.curvature.sum(), 0.05 * terms.weight.sum())
+    # In an exact fit, the variance is that of rounding.
+    floor = terms.weight.sum() * (0.5 * sample.resolution) ** 2
+    return float(curvature / max(terms.psi @ terms.psi, floor, 1e-300))
 
 
 @dataclass(frozen=True)
@@ -49,22 +61,17 @@ class Judge:
 
     pilot: Tuned
     terms: Terms
-    price: float
+    prices: Floats
     dependence: Dependence | None = None
     _refits: dict[Support, Solution] = field(default_factory=dict, repr=False)
 
     @cached_property
     def factor(self) -> float:
-        """mean psi' / mean psi**2, which puts twice the loss on the chi-squared scale."""
-        sample, loss, beta = self.pilot.used, self.pilot.loss, self.pilot.beta
-        residuals = sample.residuals(beta)
-        weight = loss.terms(residuals).weight
-        leverage = weight * sample.reach(beta, self.pilot.free, weight)
-        terms = loss.terms(residuals / np.sqrt(np.maximum(1 - leverage, 0.01)))
-        curvature = max(terms.curvature.sum(), 0.05 * terms.weight.sum())
-        # In an exact fit, the variance is that of rounding.
-        floor = terms.weight.sum() * (0.5 * sample.resolution) ** 2
-        return float(curvature / max(terms.psi @ terms.psi, floor, 1e-300))
+        """The pilot's `calibration`, which is held fixed."""
+        return calibration(self.pilot)
+
+    def _price(self, support: Support) -> float:
+        return float(self.prices[list(support)].sum())
 
     def refit(self, support: Support, start: Floats) -> Solution:
         """Fit the support without a penalty."""
@@ -88,7 +95,7 @@ class Judge:
     def criterion(self, support: Support, start: Floats) -> float:
         """Return the information criterion of the support's refit."""
         fit = 2 * self.factor * self.refit(support, start).loss
-        return fit + self.price * len(self.terms.free(support))
+        return fit + self._price(support)
 
     def along(self, path: Path) -> tuple[float, Support, Floats]:
         """Return the best alpha, with its support and refit."""
@@ -99,7 +106,7 @@ class Judge:
             if best is None or value < best[0]:
                 best = value, alpha, support, self.refit(support, solution.beta).beta
             # Not even dropping every remaining term for free could make up for this misfit.
-            if value - self.price * self.terms.widths[list(support)].sum() > best[0]:
+            if value - self._price(support) > best[0]:
                 break
         assert best is not None
         return best[1:]
@@ -132,7 +139,7 @@ class Judge:
         for term, group, factor in zip(removable, groups, factors, strict=True):
             values = fit.beta[free[group]]
             pull = solve_gram(inverse[np.ix_(group, group)], values)
-            worth = self._worth(factor * float(values @ pull), len(group))
+            worth = self._worth(factor * float(values @ pull), frozenset([term]))
             forecasts.append((worth, term, group, factor, pull))
         for worth, term, group, factor, pull in sorted(forecasts, key=lambda row: row[:2]):
             if worth > _SAFETY:
@@ -141,30 +148,35 @@ class Judge:
             start = fit.beta.copy()
             start[free] -= inverse[:, group] @ pull
             rise = self._refit_again(support - {term}, start).loss - fit.loss
-            if self._worth(2 * factor * rise, len(group)) < 1:
+            if self._worth(2 * factor * rise, frozenset([term])) < 1:
                 yield support - {term}
 
     def _additions(self, support: Support, fit: Solution) -> Iterator[Support]:
-        forecasts = forecast_additions(self.pilot, self.terms, support, fit.beta)[0] * self.factor
-        forecasts /= self.price * self.terms.widths
+        if len(support) == len(self.terms):
+            return
+        given = self.terms.free(support)
+        forecasts = Moments.at(self.pilot, self.terms, given, fit.beta).forecast()[0]
+        forecasts *= self.factor / self.prices
         for term in np.argsort(-forecasts)[:_MOST_ADDITIONS_TRIED].tolist():
-            if not forecasts[term] > 1 / _SAFETY:
-                return
             larger = self.terms.closed(support | {term})
-            free, wider = self.terms.free(larger), self._refit_again(larger, fit.beta)
-            group = np.flatnonzero(~np.isin(free, self.terms.free(support)))
+            free, added = self.terms.free(larger), larger - support
+            if not forecasts[term] > 1 / _SAFETY or len(free) >= len(self.pilot.used) - 1:
+                return
+            wider = self._refit_again(larger, fit.beta)
             fall = 2 * (fit.loss - wider.loss)
-            if self._worth(self.factor * fall, len(group)) > 1 / _SAFETY:
+            if self._worth(self.factor * fall, added) > 1 / _SAFETY:
+                group = np.flatnonzero(~np.isin(free, given))
                 factor = self._own_factors(wider.beta, free, [group])[0]
-                if self._worth(factor * fall, len(group)) > 1:
+                if self._worth(factor * fall, added) > 1:
                     yield larger
 
-    def _worth(self, statistic: float, width: int) -> float:
-        """Return a chi-squared statistic over its price, allowing for few clusters."""
+    def _worth(self, statistic: float, terms: Support) -> float:
+        """Return these terms' chi-squared statistic over their price, allowing for few clusters."""
         if self.dependence is not None and statistic > 0:
+            width = self.terms.widths[list(terms)].sum()
             tail = special.fdtrc(width, self.dependence.df, statistic / width)
             statistic = special.chdtri(width, max(tail, 1e-300))
-        return float(statistic) / (self.price * width)
+        return float(statistic) / self._price(terms)
 
     def _own_factors(self, beta: Floats, free: Indices, groups: list[Indices]) -> list[float]:
         """Return `factor` for each group, from the rows that inform it."""
@@ -218,45 +230,6 @@ class Judge:
         own = bread / variance if bread > 0 and variance > 0 else self.factor
         # A term that lies within one cluster has no clustered variance to speak of.
         return float(min(own, _SAFETY * self.factor))
-
-
-def forecast_additions(
-    fit: Tuned, terms: Terms, support: Support, beta: Floats
-) -> tuple[Floats, Floats]:
-    """Forecast, for adding each term, twice the fall in loss and the move of the others.
-
-    The moves have a row for each parameter of the support. Terms already in get zeros.
-    """
-    sample, free = fit.used, terms.free(support)
-    _, psi, weight, curvature = fit.loss.terms(sample.residuals(beta))
-    score, own = np.zeros(terms.size), np.zeros(terms.size)
-    cross = np.zeros((len(free), terms.size))
-    groups = [term for term in np.flatnonzero(terms.widths > 1).tolist() if term not in support]
-    blocks = {term: np.zeros((terms.widths[term],) * 2) for term in groups}
-    for span, jacobian in sample.jacobians(beta, np.arange(terms.size)):
-        weighted = weight[span, None] * jacobian
-        score += psi[span] @ jacobian
-        own += np.einsum("ij,ij->j", weighted, jacobian)
-        cross += weighted[:, free].T @ jacobian
-        for term in groups:
-            blocks[term] += weighted[:, terms.columns[term]].T @ jacobian[:, terms.columns[term]]
-    if sample.bounds is not None:
-        lower, upper = sample.bounds
-        score[((beta <= lower) & (score < 0)) | ((beta >= upper) & (score > 0))] = 0.0
-    explained = solve_gram(cross[:, free], cross)
-    score -= score[free] @ explained
-    left = own - np.einsum("ij,ij->j", cross, explained)
-    step = np.divide(score, left, out=np.zeros(terms.size), where=left > 1e-12 * own)
-    step[free] = 0.0
-    for term in groups:
-        columns = terms.columns[term]
-        block = blocks[term] - cross[:, columns].T @ explained[:, columns]
-        step[columns] = solve_gram(block, score[columns])
-    step *= weight.sum() / max(curvature.sum(), 0.05 * weight.sum(), 1e-300)
-    moves = np.zeros((len(terms) + 1, len(free)))
-    np.add.at(moves, terms.owner, -(explained * step).T)
-    falls = np.bincount(terms.owner + 1, score * step, len(terms) + 1).astype(float)
-    return falls[1:], moves[:-1].T
 
 
 def _inverse_root(matrix: Floats) -> Floats:

@@ -60,11 +60,12 @@ def solve(
 ) -> Solution:
     """Go downhill from `start`, moving the parameters at the sorted positions `free`.
 
+    `shrinkage` applies to those alone.
     `warm` says that the start is near the solution, so Newton steps may begin at once. An
     expansion from an earlier call with the same loss and `free` saves one pass over the rows.
     """
     bounds = sample.bounds and (sample.bounds[0][free], sample.bounds[1][free])
-    walk = _Walk(sample, loss, free, bounds, shrinkage and shrinkage.restricted(free))
+    walk = _Walk(sample, loss, free, bounds, shrinkage)
     if not isinstance(start, Expansion):
         start = walk.expand(sample.clip(start), warm)
     if not np.isfinite(start.loss):

@@ -51,7 +51,7 @@ def _held_out_losses(shared: tuple[Path, list[float], Indices], fold: int) -> li
         solution = solve(training, pilot.loss, pilot.beta, pilot.free, tolerance=LOOSE)
         everyone = np.ones(len(training), dtype=bool)
         pilot = replace(pilot, sample=training, kept=everyone, solution=solution)
-        path, judge = replace(path, pilot=pilot), Judge(pilot, terms, 0.0)
+        path, judge = replace(path, pilot=pilot), Judge(pilot, terms, np.zeros(len(terms)))
         losses, beta = [], solution.beta
         for alpha in alphas:
             beta = path.solve(alpha, beta, tolerance=LOOSE).beta

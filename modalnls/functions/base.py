@@ -28,6 +28,8 @@ class MeanFunction(ABC):
     #: Whether a formula's design matrix should include patsy's intercept column.
     takes_intercept: bool = True
     positive_inputs: bool = False
+    #: A matrix R, if half the squared length of R @ beta is to be added to every loss.
+    ridge: Floats | None = None
 
     @abstractmethod
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:

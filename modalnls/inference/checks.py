@@ -27,7 +27,7 @@ class FormTest(NamedTuple):
 def reset_test(fit: Tuned, free: Indices, kind: CovarianceType) -> FormTest | None:
     """A robust score test for adding a cubic in the fitted values; None if there is no room."""
     fitted = np.nan_to_num(fit.sample.fitted(fit.beta))
-    linear = Linearization.at(fit, free)
+    linear = Linearization(fit, free)
     # The powers are capped, or the few largest fitted values would decide the test alone.
     visible = fitted[linear.weight > 1e-3]
     if len(visible) < len(free) + 6:
@@ -84,7 +84,7 @@ def nested_test(
     in which the fits differ. A robust sandwich takes its scores from the smaller fit, as a score
     test does, which holds the size better where few rows or clusters decide.
     """
-    linear = Linearization.at(larger, free)
+    linear = Linearization(larger, free)
     inner, bread, _, _ = linear.sandwich(kind)
     if kind.name != "nonrobust":
         psi = larger.loss.terms(smaller.sample.residuals(smaller.beta)).psi * larger.kept

@@ -1,10 +1,12 @@
 """The bootstrap, which repeats the whole estimator on resampled rows."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from modalnls._typing import Floats, Indices
+from modalnls.estimation.forward import is_wide
 from modalnls.estimation.methods import Start
 from modalnls.estimation.procedure import Settings, estimate
 from modalnls.estimation.sample import Sample
@@ -14,42 +16,66 @@ from modalnls.inference.sandwich import unidentified
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Everything that a replicate needs. `scheme` says how the rows depend on each other."""
+class Estimator(ABC):
+    """The data, and a whole fit that can be repeated on other rows."""
 
     sample: Sample
-    terms: Terms
     start: Start
     settings: Settings
-    scheme: Clusters | Autocorrelation | None
 
-    def replicate(self, seed: np.random.SeedSequence) -> tuple[Floats, Floats] | None:
-        """Return one draw's parameters and selection, with NaN where it cannot tell; or None."""
-        rows, dependence = self._draw(np.random.default_rng(seed))
-        levels = [np.flatnonzero(np.isin(rows, level)) for level in self.start.levels]
-        units = dependence.codes[0] if isinstance(dependence, Clusters) else None
-        settings = replace(self.settings, dependence=dependence, units=units)
-        if len(rows) <= len(self.terms.free(frozenset())):
+    @abstractmethod
+    def run(self) -> tuple[Floats, Floats] | None:
+        """Return the parameters and which were kept, with NaN where unknown; None on failure."""
+
+
+@dataclass(frozen=True)
+class ParametricEstimator(Estimator):
+    """The fit of a given mean function."""
+
+    terms: Terms
+
+    def run(self) -> tuple[Floats, Floats] | None:
+        if len(self.sample) <= self.terms.size and not is_wide(len(self.sample), self.terms):
             return None
-        try:
-            with np.errstate(all="ignore"):
-                start = replace(self.start, levels=levels)
-                result = estimate(self.sample.subset(rows), self.terms, start, settings)
-                # A rare level may be absent from a draw, which then says nothing about it.
-                unknown = unidentified(result.pilot or result.fit)
-        except ValueError:
-            return None
+        result = estimate(self.sample, self.terms, self.start, self.settings)
         if not result.fit.solution.converged:
             return None
         params, selected = result.fit.beta.copy(), np.zeros(self.terms.size)
         selected[result.fit.free] = 1
+        # A rare level may be absent from a draw, which then says nothing about it.
+        unknown = unidentified(result.pilot or result.fit)
         params[unknown] = selected[unknown] = np.nan
         return params, selected
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that a replicate needs. `scheme` says how the rows depend on each other."""
+
+    estimator: Estimator
+    scheme: Clusters | Autocorrelation | None
+
+    def replicate(self, seed: np.random.SeedSequence) -> tuple[Floats, Floats] | None:
+        """Draw rows, and run the estimator on them."""
+        rows, dependence = self._draw(np.random.default_rng(seed))
+        original = self.estimator
+        levels = [np.flatnonzero(np.isin(rows, level)) for level in original.start.levels]
+        units = dependence.codes[0] if isinstance(dependence, Clusters) else None
+        try:
+            with np.errstate(all="ignore"):
+                return replace(
+                    original,
+                    sample=original.sample.subset(rows),
+                    start=replace(original.start, levels=levels),
+                    settings=replace(original.settings, dependence=dependence, units=units),
+                ).run()
+        except ValueError:
+            return None
 
     def _draw(
         self, random: np.random.Generator
     ) -> tuple[Indices, Clusters | Autocorrelation | None]:
-        n, scheme = len(self.sample), self.scheme
+        n, scheme = len(self.estimator.sample), self.scheme
         if scheme is None:
             return random.integers(n, size=n), None
         if isinstance(scheme, Autocorrelation):

@@ -34,7 +34,7 @@ class CovarianceType:
 
 @dataclass(frozen=True)
 class Covariance:
-    """The covariance of all parameters, with zeros for those that were not estimated freely.
+    """The covariance of the parameters that were estimated freely.
 
     Attributes
     ----------
@@ -43,7 +43,7 @@ class Covariance:
     estimated : ndarray
         The positions that `root`, `xi` and `omega` cover: selected, and not on a bound.
     unidentified : ndarray of bool
-        Parameters whose entries in `matrix` hold only for combinations that are identified.
+        Parameters whose covariances hold only for combinations that are identified.
     one_row : ndarray of bool
         Parameters that rest mainly on a row with leverage 1.
     repaired : bool
@@ -61,19 +61,22 @@ class Covariance:
     repaired: bool = False
 
     @cached_property
-    def matrix(self) -> Floats:
-        """The covariance of all parameters."""
-        matrix = np.zeros((len(self.unidentified),) * 2)
-        matrix[np.ix_(self.estimated, self.estimated)] = self.root @ self.root.T
-        return matrix
+    def full_root(self) -> Floats:
+        """`root` with a row for every parameter."""
+        root = np.zeros((len(self.unidentified), self.root.shape[1]))
+        root[self.estimated] = self.root
+        return root
 
 
-def factorize(matrix: Floats, weights: Floats | None = None) -> tuple[Floats, Floats, Mask]:
+def factorize(
+    matrix: Floats, weights: Floats | None = None, ridge: Floats | None = None
+) -> tuple[Floats, Floats, Mask]:
     """Return T such that `matrix @ T` has orthonormal weighted columns, and its inverse.
 
-    The third result marks the columns that take part in a linear dependence.
+    The third result marks the columns that take part in a linear dependence. The rows of
+    `ridge` count as further rows of the matrix.
     """
-    triangle = np.zeros((0, matrix.shape[1]))
+    triangle = np.zeros((0, matrix.shape[1])) if ridge is None else ridge
     for first in range(0, len(matrix), step := max(4096, 4 * matrix.shape[1])):
         block = matrix[first : first + step]
         if weights is not None:
@@ -89,12 +92,14 @@ def factorize(matrix: Floats, weights: Floats | None = None) -> tuple[Floats, Fl
 
 
 class Linearization:
-    """A fit's scores and curvature along the columns of a Jacobian, which it takes over."""
+    """A fit's scores and curvature along the parameters at `free`."""
 
-    def __init__(self, fit: Tuned, jacobian: Floats) -> None:
-        self.fit = fit
+    def __init__(self, fit: Tuned, free: Indices) -> None:
+        self.fit, ridge = fit, fit.sample.g.ridge
+        jacobian = fit.sample.jacobian(fit.beta, free)
+        ridge = np.zeros((0, len(free))) if ridge is None else ridge[:, free]
         self.residuals = np.where(fit.kept, fit.sample.residuals(fit.beta), 0.0)
-        _, self.psi, weight, curvature = fit.loss.terms(self.residuals)
+        _, self.psi, weight, curvature = fit.loss.influence(self.residuals)
         self.weight, self.curvature = weight * fit.kept, curvature * fit.kept
         if fit.spread is not None:
             # The spread follows the fit, so under skewed errors it moves the scores too.
@@ -102,13 +107,11 @@ class Linearization:
             pull = self.curvature * np.where(self.weight > 0, self.residuals, 0.0) + self.psi
             self.curvature = self.curvature + np.where(self.weight > 0, pull * drift, 0.0)
         jacobian[~fit.kept] = 0.0
-        self.to_parameters, self.from_parameters, self.tangled = factorize(jacobian, self.weight)
+        self.to_parameters, self.from_parameters, self.tangled = factorize(
+            jacobian, self.weight, ridge
+        )
+        self._ridge = ridge @ self.to_parameters
         self.basis = jacobian @ self.to_parameters
-
-    @classmethod
-    def at(cls, fit: Tuned, free: Indices) -> "Linearization":
-        """Linearize in the parameters at `free`."""
-        return cls(fit, fit.sample.jacobian(fit.beta, free))
 
     @cached_property
     def leverage(self) -> Floats:
@@ -118,9 +121,10 @@ class Linearization:
 
     def bread(self, kind: CovarianceType) -> Floats:
         """Return n Xi in the basis."""
+        curvature = self.curvature
         if kind.name == "nonrobust":
-            return self.curvature.sum() / self.fit.kept.sum() * (self.basis.T @ self.basis)
-        return self.basis.T @ (self.curvature[:, None] * self.basis)
+            curvature = np.full(len(curvature), curvature.sum() / self.fit.kept.sum())
+        return self.basis.T @ (curvature[:, None] * self.basis) + self._ridge.T @ self._ridge
 
     def meat(self, kind: CovarianceType) -> Floats:
         """Return n Omega in the basis."""
@@ -180,7 +184,7 @@ def on_bound(fit: Tuned) -> Mask:
 def covariance(fit: Tuned, kind: CovarianceType) -> Covariance:
     """Return the sandwich on the selected set, holding parameters on a bound fixed."""
     estimated = fit.free[~on_bound(fit)[fit.free]]
-    linear, n = Linearization.at(fit, estimated), len(fit.sample)
+    linear, n = Linearization(fit, estimated), len(fit.sample)
     inner, bread, meat, repaired = linear.sandwich(kind)
     out, back = linear.to_parameters, linear.from_parameters
     values, vectors = np.linalg.eigh(np.nan_to_num(inner))

@@ -7,7 +7,7 @@ import numpy as np
 
 from modalnls._typing import Floats
 from modalnls.estimation.methods import Tuned
-from modalnls.estimation.selection import forecast_additions
+from modalnls.estimation.moments import Moments
 from modalnls.estimation.solver import solve
 from modalnls.estimation.terms import Terms
 from modalnls.inference.sandwich import CovarianceType, covariance
@@ -30,9 +30,9 @@ class Shift(NamedTuple):
 
 def shifts(fit: Tuned, terms: Terms, kind: CovarianceType, errors: Floats) -> list[Shift]:
     """List the moves of more than one standard error, the largest first; NaN errors are skipped."""
-    support = terms.nonzero(np.isin(np.arange(terms.size), fit.free))
+    support = terms.within(fit.free)
     base = solve(fit.used, fit.loss, fit.beta, fit.free, tolerance=1e-3, warm=True).beta
-    moves = forecast_additions(fit, terms, support, base)[1]
+    moves = Moments.at(fit, terms, fit.free, base).forecast()[1]
     forecast = np.nan_to_num(np.abs(moves) / errors[fit.free, None]).max(axis=0, initial=0.0)
     found = []
     for term in np.argsort(-forecast)[:_MOST_REFITS].tolist():
@@ -44,7 +44,14 @@ def shifts(fit: Tuned, terms: Terms, kind: CovarianceType, errors: Floats) -> li
         if solution.converged and (sizes > 1).any():
             larger = covariance(replace(fit, free=free, solution=solution), kind)
             found += [
-                Shift(j, term, solution.beta[j], larger.matrix[j, j] ** 0.5, larger.df, sizes[j])
+                Shift(
+                    j,
+                    term,
+                    solution.beta[j],
+                    float(np.linalg.norm(larger.full_root[j])),
+                    larger.df,
+                    sizes[j],
+                )
                 for j in np.flatnonzero((sizes > 1) & ~larger.unidentified).tolist()
             ]
     return sorted(found, key=lambda shift: -shift.size)

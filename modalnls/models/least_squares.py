@@ -4,14 +4,14 @@ from typing import Any
 
 from modalnls.estimation.methods import LeastSquares
 from modalnls.estimation.penalties import Penalty
-from modalnls.models.base import PenalizedModel
-from modalnls.results.base import ResultsWrapper
+from modalnls.models.parametric import PenalizedModel
+from modalnls.results.fitted import ResultsWrapper
 
 
 class PenalizedNLS(PenalizedModel):
     """Nonlinear least squares with variable selection. It estimates the mean, and is not robust.
 
-    The arguments are those of :class:`~modalnls.models.base.PenalizedModel`.
+    The arguments are those of :class:`~modalnls.models.parametric.PenalizedModel`.
     """
 
     title = "Penalized Least Squares Results"

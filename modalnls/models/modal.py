@@ -2,18 +2,17 @@
 
 from typing import Any
 
-from modalnls.estimation.methods import ModalRegression
 from modalnls.estimation.penalties import Penalty
-from modalnls.models.base import PenalizedModel
-from modalnls.results import arguments
-from modalnls.results.base import ResultsWrapper
+from modalnls.models.base import modal_method
+from modalnls.models.parametric import PenalizedModel
+from modalnls.results.fitted import ResultsWrapper
 
 
 class PenalizedModalNLS(PenalizedModel):
     """Nonlinear regression that outliers cannot move, with variable selection.
 
     The estimator is SCAD-penalized modal regression, fitted by MEM from a high-breakdown start.
-    The arguments are those of :class:`~modalnls.models.base.PenalizedModel`.
+    The arguments are those of :class:`~modalnls.models.parametric.PenalizedModel`.
     """
 
     title = "Penalized Modal Regression Results"
@@ -62,11 +61,7 @@ class PenalizedModalNLS(PenalizedModel):
         -------
         Results
         """
-        width = arguments.number_or(bandwidth, "bandwidth", ["auto", "mode"])
-        spread = arguments.choice(spread, "spread", ["auto", "constant", "varying"])
-        if spread == "varying" and not isinstance(width, str):
-            raise ValueError('A numeric bandwidth means a constant spread, not spread="varying".')
-        method = ModalRegression(width, spread)
+        method = modal_method(bandwidth, spread)
         return self._fit(
             method, penalty, alpha, criterion, standardize, start_params, cov_type, cov_kwds
         )

@@ -30,10 +30,11 @@ from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.expression import Expression
 from modalnls.inference.dependence import Autocorrelation, Clusters
 from modalnls.inference.sandwich import Covariance, CovarianceType
-from modalnls.models.base import PenalizedModel
 from modalnls.models.least_squares import PenalizedNLS
 from modalnls.models.modal import PenalizedModalNLS
-from modalnls.results.base import Results, ResultsWrapper
+from modalnls.models.parametric import PenalizedModel
+from modalnls.results.base import Results
+from modalnls.results.fitted import Record, ResultsWrapper
 
 FORMAT, VERSION = "modalnls results", 1
 
@@ -183,7 +184,7 @@ def _fit(results: Results) -> dict[str, Any]:
         "given alpha": settings.alpha,
         "criterion": settings.criterion,
         "standardize": settings.standardize,
-        "start params": results.start_params,
+        "start params": results.record.start_params,
         "cov type": results.kind.name,
         "dependence": _pack(results.kind.dependence),
         "covariance": _pack(results.covariance),
@@ -285,7 +286,7 @@ def _attach(model: PenalizedModel, record: dict[str, Any], penalty: Penalty | No
         record["criterion"],
         record["standardize"],
     )
-    sample = replace(model.sample(method), precision=record["precision"])
+    sample = replace(model.problem(method)[0], precision=record["precision"])
     beta, free, kept = record["params"], record["selected"], record["kept rows"]
     with np.errstate(all="ignore"):
         fitted, saved = sample.fitted(beta), record["fitted"]
@@ -308,8 +309,9 @@ def _attach(model: PenalizedModel, record: dict[str, Any], penalty: Penalty | No
         controls,
         trace,
     )
-    results = Results(
-        model, estimate, settings, kind, record["start params"], _unpack(record["covariance"])
+    covariance = _unpack(record["covariance"])
+    results = model.results_class(
+        model, Record(estimate, settings, kind, covariance, record["start params"])
     )
     results.findings = [
         getattr(exceptions, name)(text)

@@ -1,7 +1,7 @@
 """Bootstrap draws, and their summaries."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from modalnls.inference.resampling import Plan
 from modalnls.results.render import Summary, Table, check_level, number
 
 if TYPE_CHECKING:
-    from modalnls.results.base import Results
+    from modalnls.results.fitted import Fitted
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Bootstrap:
         The draws. An entry is NaN where a draw lacks the rows to identify it.
     bse, selection_frequency : array_like, shape (k,)
         The draws' standard deviation, and the share in which each parameter was kept.
+    function_selection_frequency : array_like
+        For the single-index model, the same share for each coefficient function.
     n_failed : int
         The replicates that did not converge, and are left out.
     """
@@ -52,7 +54,11 @@ class Bootstrap:
 
     @property
     def selection_frequency(self) -> Any:
-        return self._wrap(self.selections.mean())
+        return self._wrap(self.selections.iloc[:, : len(self.estimates)].mean())
+
+    @property
+    def function_selection_frequency(self) -> Any:
+        return self._wrap(self.selections.iloc[:, len(self.estimates) :].mean())
 
     def cov_params(self) -> Any:
         """Return the draws' covariance."""
@@ -67,14 +73,14 @@ class Bootstrap:
         """Tabulate the estimates with their bootstrap errors, intervals and selection shares."""
         rows = [["", "coef", "std err", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]", "kept"]]
         numbers = np.column_stack([self.estimates, self.bse, self.conf_int(alpha)])
-        for name, values, kept in zip(self.draws, numbers, self.selections.mean(), strict=True):
+        for name, values, kept in zip(self.draws, numbers, self.selection_frequency, strict=True):
             rows.append([str(name), *map(number, values), f"{kept:.0%}"])
         note = f"Percentile intervals from {len(self.draws)} resamples of {self.unit}"
         return Summary([Table(rows)], [f"{note}; {self.n_failed} more failed."])
 
 
 def bootstrap(
-    results: "Results",
+    results: "Fitted",
     reps: int,
     seed: Any,
     n_jobs: int | None,
@@ -82,12 +88,7 @@ def bootstrap(
     progress: bool,
 ) -> Bootstrap:
     """Run the replicates; see `Results.bootstrap`."""
-    model, settings = results.model, results.settings
-    start = model.start(results.start_params)
-    if model.g.has_local_optima:
-        # The draws must land on this solution, not on one with its parameters swapped.
-        start = replace(start, hint=results.params)
-    plan = Plan(model.sample(settings.method), model.terms, start, settings, scheme)
+    model, plan = results.model, Plan(results.estimator(), scheme)
     if isinstance(seed, np.random.Generator):
         seed = seed.integers(2**63)
     seeds = np.random.SeedSequence(seed).spawn(reps)
@@ -98,9 +99,11 @@ def bootstrap(
     if len(done) < reps:
         message = f"{reps - len(done)} of {reps} bootstrap replicates failed, and are left out."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
-    draws, selections = (
-        pd.DataFrame(np.array(part), list(done), results.names)
-        for part in zip(*done.values(), strict=True)
+    params, kept = (np.array(part) for part in zip(*done.values(), strict=True))
+    size, functions = len(results.names), getattr(results, "function_names", [])
+    draws = pd.DataFrame(params[:, :size], list(done), results.names)
+    selections = pd.DataFrame(
+        kept[:, : size + len(functions)], list(done), [*results.names, *functions]
     )
     unit = "rows" if scheme is None else "clusters" if isinstance(scheme, Clusters) else "blocks"
     labelled = model.dataset.rows.labelled

@@ -1,12 +1,12 @@
 """What makes a fit doubtful. Each finding is a warning, and a note in the summary."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from modalnls._typing import Indices
-from modalnls.estimation.losses import Squared
+from modalnls.estimation.losses import Modal, Squared
 from modalnls.estimation.methods import Tuned
 from modalnls.estimation.scale import find_mass_point
 from modalnls.exceptions import (
@@ -22,7 +22,7 @@ from modalnls.inference.dependence import Clusters
 from modalnls.inference.sandwich import FULL_LEVERAGE, on_bound, unidentified
 
 if TYPE_CHECKING:
-    from modalnls.results.base import Results
+    from modalnls.results.fitted import Fitted
 
 # A row with less weight than this has no say.
 _REJECTED = 0.05
@@ -37,12 +37,16 @@ def is_exact(fit: Tuned) -> bool:
     return fit.scale <= limit * fit.used.resolution
 
 
-def diagnose(results: "Results") -> list[ModalNLSWarning]:
-    """List the findings, the gravest first."""
-    return [*_convergence(results), *_identification(results), *_rows(results), *_response(results)]
+def diagnose(results: "Fitted", particular: Iterable[ModalNLSWarning]) -> list[ModalNLSWarning]:
+    """List the findings, the gravest first, with those that are particular to the model."""
+    return [*_convergence(results), *particular, *_rows(results), *_response(results)]
 
 
-def _convergence(results: "Results") -> Iterator[ModalNLSWarning]:
+def _solver_names(results: "Fitted") -> Any:
+    return np.array(results.model.solver_names(results.fit.sample.g), dtype=object)
+
+
+def _convergence(results: "Fitted") -> Iterator[ModalNLSWarning]:
     if not results.converged:
         yield ConvergenceWarning(
             "The fit did not converge: the optimality conditions do not hold at this estimate. "
@@ -50,8 +54,9 @@ def _convergence(results: "Results") -> Iterator[ModalNLSWarning]:
         )
 
 
-def _identification(results: "Results") -> Iterator[ModalNLSWarning]:
-    names, covariance = np.array(results.names, dtype=object), results.covariance
+def parameter_findings(results: "Fitted") -> Iterator[ModalNLSWarning]:
+    """Find the parameters that are not identified, or on a bound."""
+    names, covariance = _solver_names(results), results.covariance
     if (tangled := names[covariance.unidentified]).size:
         problem = "are not separately identified" if len(tangled) > 1 else "is not identified"
         yield IdentificationWarning(
@@ -70,32 +75,33 @@ def _identification(results: "Results") -> Iterator[ModalNLSWarning]:
         )
 
 
-def _tangled_before_selection(results: "Results") -> Indices:
+def _tangled_before_selection(results: "Fitted") -> Indices:
     pilot = results.estimate.pilot
     if pilot is None or not pilot.sample.g.has_local_optima:
         return np.zeros(0, dtype=int)
     return unidentified(pilot)
 
 
-def _rows(results: "Results") -> Iterator[ModalNLSWarning]:
+def _rows(results: "Fitted") -> Iterator[ModalNLSWarning]:
     data, covariance = results.model.dataset, results.covariance
     lone = np.flatnonzero(covariance.leverage > FULL_LEVERAGE)
     if len(lone):
         rows = listing([*map(data.rows.describe, lone[:8]), *lone[8:]])
-        resting = listing(np.array(results.names, dtype=object)[covariance.one_row]) or "the fit"
+        resting = listing(dict.fromkeys(_solver_names(results)[covariance.one_row])) or "the fit"
         yield IdentificationWarning(
             f"Leverage is 1 in {rows}: the fit passes through such a row whatever its value, so "
             f"the data cannot check the standard error of {resting}."
         )
     rejected = results.weights < _REJECTED
+    if not isinstance(results.fit.loss, Modal):
+        return
     if rejected.mean() > 0.5 and getattr(results.settings.method, "bandwidth", "") != "mode":
         yield IdentificationWarning(
             f"The bandwidth rejects {rejected.sum()} of the {len(rejected)} rows, so the fit "
             "describes a minority of the data. Try a wider bandwidth or another start."
         )
         return
-    if not isinstance(results.fit.loss, Squared):
-        rejected |= results.outliers
+    rejected |= results.outliers
     lost = [name for name, rows in data.levels.items() if rejected[rows].all()]
     if isinstance(clusters := results.kind.dependence, Clusters):
         for codes in clusters.codes:
@@ -109,7 +115,7 @@ def _rows(results: "Results") -> Iterator[ModalNLSWarning]:
         )
 
 
-def _response(results: "Results") -> Iterator[ModalNLSWarning]:
+def _response(results: "Fitted") -> Iterator[ModalNLSWarning]:
     data = results.model.dataset
     if is_exact(results.fit):
         exact = int((~results.outliers).sum())

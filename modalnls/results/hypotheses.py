@@ -22,24 +22,20 @@ from modalnls.exceptions import listing, unknown
 from modalnls.functions.derivatives import central_difference
 from modalnls.functions.expression import Program
 from modalnls.inference.checks import nested_test, under_loss_of
-from modalnls.inference.sandwich import on_bound
 
 if TYPE_CHECKING:
-    from modalnls.results.base import Results
+    from modalnls.results.estimates import Estimates
+    from modalnls.results.fitted import Fitted
 
 
-def refuse_untestable(results: "Results", involved: Mask) -> None:
+def refuse_untestable(results: "Estimates", involved: Mask) -> None:
     """Refuse inference on parameters that have no standard error, saying which and why."""
-    for where, reason in (
-        (~results.selected, "was dropped by selection. To test it, name it in focus=[...]"),
-        (on_bound(results.fit), "is at its bound, where the usual tests do not apply"),
-        (results.covariance.unidentified, "is not identified"),
-    ):
+    for reason, where in results.untestable.items():
         if (names := np.array(results.names, dtype=object)[involved & where]).size:
             raise ValueError(f"{listing(map(repr, names))} {reason}.")
 
 
-def constraints(results: "Results", hypothesis: Any) -> tuple[Floats, Floats]:
+def constraints(results: "Estimates", hypothesis: Any) -> tuple[Floats, Floats]:
     """Read a hypothesis in any form that statsmodels takes, as R and q in R beta = q."""
     try:
         parsed = patsy.DesignInfo(results.names).linear_constraint(hypothesis)
@@ -49,20 +45,23 @@ def constraints(results: "Results", hypothesis: Any) -> tuple[Floats, Floats]:
     return parsed.coefs, parsed.constants[:, 0]
 
 
-def standardized(results: "Results", hypothesis: Any) -> tuple[Floats, Floats]:
+def standardized(results: "Estimates", hypothesis: Any) -> tuple[Floats, Floats]:
     """Scale each constraint to unit variance, so that no small one is taken for redundant."""
     matrix, values = constraints(results, hypothesis)
-    sizes = np.sqrt(np.abs(np.einsum("ij,jk,ik->i", matrix, results.covariance.matrix, matrix)))
+    sizes = np.sqrt(np.abs(np.einsum("ij,jk,ik->i", matrix, results.matrix, matrix)))
     sizes[sizes == 0] = 1.0
     return matrix / sizes[:, None], values / sizes
 
 
 def by_term(
-    results: "Results", skip_single: bool, extra: Sequence[tuple[str, Any]], combine: Sequence[str]
+    results: "Estimates",
+    skip_single: bool,
+    extra: Sequence[tuple[str, Any]],
+    combine: Sequence[str],
 ) -> WaldTestResults:
     """Test each kept term."""
     identity = np.eye(len(results.names))
-    terms = [term for term in results.model.layout.terms if results.testable[term.positions].all()]
+    terms = [term for term in results.layout.terms if results.testable[term.positions].all()]
     tests = [(t.name, identity[t.positions]) for t in terms if len(t.positions) > skip_single]
     for name in combine:
         positions = [term.positions for term in terms if name in term.name]
@@ -77,9 +76,9 @@ def by_term(
     return WaldTestResults(None, "F", None, pd.DataFrame.from_dict(rows, "index", columns=columns))
 
 
-def pairwise(results: "Results", name: str, method: Any, alpha: float) -> MultiCompResult:
+def pairwise(results: "Estimates", name: str, method: Any, alpha: float) -> MultiCompResult:
     """Compare each pair of a factor's levels."""
-    factors = {term.name: term for term in results.model.layout.terms if term.coding is not None}
+    factors = {term.name: term for term in results.layout.terms if term.coding is not None}
     if name not in factors:
         raise ValueError(unknown("factor", name, factors))
     term = factors[name]
@@ -93,7 +92,7 @@ def pairwise(results: "Results", name: str, method: Any, alpha: float) -> MultiC
     return MultiCompResult(frame, contrasts, name, labels, matrix)
 
 
-def delta(results: "Results", function: Any) -> ContrastResults:
+def delta(results: "Estimates", function: Any) -> ContrastResults:
     """Apply the delta method to expressions or a callable."""
     with np.errstate(all="ignore"):
         if callable(function):
@@ -106,7 +105,7 @@ def delta(results: "Results", function: Any) -> ContrastResults:
         if not np.isfinite(effect).all() or not np.isfinite(gradient).all():
             raise ValueError("The function, or its derivative, is not finite at the estimate.")
         refuse_untestable(results, np.asarray(gradient.any(axis=0)))
-        sd = np.sqrt(np.abs(((gradient @ results.covariance.matrix) * gradient).sum(axis=1)))
+        sd = np.sqrt(np.abs(((gradient @ results.matrix) * gradient).sum(axis=1)))
         test = ContrastResults(
             effect=effect, t=effect / sd, sd=sd, df_denom=results.df_resid_inference
         )
@@ -115,7 +114,7 @@ def delta(results: "Results", function: Any) -> ContrastResults:
 
 
 def _differentiate_callable(
-    results: "Results", function: Callable[..., Any]
+    results: "Estimates", function: Callable[..., Any]
 ) -> tuple[Floats, Floats]:
     def evaluate(beta: Floats) -> Floats:
         labelled = results.model.dataset.rows.labelled
@@ -134,7 +133,7 @@ def _differentiate_callable(
     )
 
 
-def _differentiate_expression(results: "Results", text: str) -> tuple[float, Floats]:
+def _differentiate_expression(results: "Estimates", text: str) -> tuple[float, Floats]:
     if not isinstance(text, str):
         raise TypeError(f"delta takes expressions as strings, or a callable, not {text!r}.")
     aliases = {name: f"_parameter_{j}_" for j, name in enumerate(results.names)}
@@ -150,7 +149,7 @@ def _differentiate_expression(results: "Results", text: str) -> tuple[float, Flo
     return float(value), np.array([float(partials.get(alias, 0.0)) for alias in aliases.values()])
 
 
-def compare(larger: "Results", smaller: "Results") -> ContrastResults:
+def compare(larger: "Fitted", smaller: "Fitted") -> ContrastResults:
     """Test a restricted fit against a larger one, under the larger one's loss."""
     mine, theirs = larger.model.dataset, smaller.model.dataset
     if type(larger.model) is not type(smaller.model):

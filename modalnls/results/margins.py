@@ -14,7 +14,7 @@ from modalnls.exceptions import unknown
 from modalnls.results.render import Summary, check_level, estimates_table
 
 if TYPE_CHECKING:
-    from modalnls.results.base import Results
+    from modalnls.results.fitted import Fitted
 
 METHODS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
 PLACES = {"overall": "averaged over the rows", "mean": "at the means", "median": "at the medians"}
@@ -81,7 +81,7 @@ class MarginalEffects:
 
 
 def marginal_effects(
-    results: "Results", at: Any, method: str, atexog: Mapping[str, Any] | None, dummy: bool
+    results: "Fitted", at: Any, method: str, atexog: Mapping[str, Any] | None, dummy: bool
 ) -> MarginalEffects:
     """Compute the effects; see `Results.get_margeff`."""
     if isinstance(at, Mapping):
@@ -114,7 +114,7 @@ def marginal_effects(
     )
 
 
-def _believed(results: "Results") -> Mask:
+def _believed(results: "Fitted") -> Mask:
     fit, suspect = results.fit, results.outliers & (results.weights < 0.01)
     if not suspect.any() or suspect.all():
         return np.ones(results.nobs, dtype=bool)
@@ -130,7 +130,7 @@ class _Margins:
 
     def __init__(
         self,
-        results: "Results",
+        results: "Fitted",
         observed: pd.DataFrame,
         at: str,
         method: str,
@@ -183,7 +183,9 @@ class _Margins:
         if self.at != "overall":
             # As in Stata, a factor is at its mean when each dummy is at its share.
             X = X[:1] + (X - X[:1]).mean(axis=0)
-        value, jacobian = results.model.g.linearize(X, results.params, results.covariance.estimated)
+        value, jacobian = results.fit.sample.g.linearize(
+            X, results.fit.beta, results.covariance.estimated
+        )
         if self.method.startswith("ey"):
             value, jacobian = np.log(np.abs(value)), jacobian / value[:, None]
         return np.column_stack([value, jacobian])

@@ -1,5 +1,6 @@
 """Plots of a fit. They need matplotlib, which is an optional dependency."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,15 +10,15 @@ from modalnls._typing import Floats
 from modalnls.data.columns import as_numbers
 from modalnls.estimation.bandwidth import MULTIPLES, corrected_residuals, relative_variance
 from modalnls.estimation.losses import Modal
-from modalnls.estimation.sample import solve_gram
+from modalnls.estimation.moments import Moments
 from modalnls.estimation.scale import OUTLIER_CUTOFF
 from modalnls.exceptions import unknown
-from modalnls.results.prediction import error_variance
+from modalnls.results.prediction import error_variance, predict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from modalnls.results.base import Results
+    from modalnls.results.fitted import Fitted
 
 FIT, OUTLIER, QUIET = "#0072B2", "#D55E00", "0.45"
 _MOST_LABELS = 10
@@ -47,7 +48,7 @@ def plain(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def plot_path(results: "Results") -> "Figure":
+def plot_path(results: "Fitted") -> "Figure":
     """Draw the coefficients and the criterion along the path."""
     if not results.was_penalized:
         raise ValueError("Nothing was penalized in this fit, so it has no path.")
@@ -56,8 +57,11 @@ def plot_path(results: "Results") -> "Figure":
     penalized = np.flatnonzero(results.model.terms.owner >= 0)
     # In the user's units one large coefficient would flatten the rest.
     fit = results.fit
-    sizes = _column_sizes(results, penalized) if results.settings.standardize else 1.0
-    effects = params[:, penalized] * sizes
+    effects = params[:, penalized]
+    if results.settings.standardize:
+        terms = replace(results.model.terms, size=len(fit.beta))
+        left = Moments.at(fit, terms, terms.free(frozenset()), fit.beta).left
+        effects = effects * np.sqrt(left[penalized] / results.weights.sum())
     kept = [k for k in np.argsort(-np.abs(effects[0])) if penalized[k] in fit.free][:_MOST_LABELS]
     others = np.delete(effects, kept, axis=1)
     if others.size:
@@ -85,19 +89,7 @@ def plot_path(results: "Results") -> "Figure":
     return figure
 
 
-def _column_sizes(results: "Results", columns: Any) -> Floats:
-    """The weighted root mean square of each Jacobian column, less what an intercept explains."""
-    fit, weights = results.fit, results.weights
-    fixed = results.model.terms.free(frozenset())
-    squares, cross = np.zeros(len(results.names)), np.zeros((len(fixed), len(results.names)))
-    for span, jacobian in fit.sample.jacobians(fit.beta, np.arange(len(results.names))):
-        squares += weights[span] @ jacobian**2
-        cross += (jacobian[:, fixed].T * weights[span]) @ jacobian
-    squares -= np.einsum("ij,ij->j", cross, solve_gram(cross[:, fixed], cross))
-    return np.sqrt(np.abs(squares[columns]) / weights.sum())
-
-
-def plot_fit(results: "Results", x: str | None, alpha: float) -> "Figure":
+def plot_fit(results: "Fitted", x: str | None, alpha: float) -> "Figure":
     """Draw the data with the fit, its band and its outliers."""
     data = results.model.dataset
     factors = data.encoder.factors(data.variables)
@@ -112,7 +104,7 @@ def plot_fit(results: "Results", x: str | None, alpha: float) -> "Figure":
         across, up, label = results.fittedvalues, data.y, data.response
         order = np.argsort(across)[:: len(across) // _MOST_POINTS + 1]
         order = order[~results.outliers[order]] if not results.outliers.all() else order
-        grid, bands = across[order], results.get_prediction().summary_frame(alpha).iloc[order]
+        grid, bands = across[order], predict(results, None, None).summary_frame(alpha).iloc[order]
         half = results.quantile(alpha) * np.sqrt(error_variance(results, grid))
         bands = bands.assign(obs_ci_lower=grid - half, obs_ci_upper=grid + half)
     else:
@@ -155,7 +147,7 @@ def plot_fit(results: "Results", x: str | None, alpha: float) -> "Figure":
 
 
 def _along(
-    results: "Results", x: str, factors: Any, alpha: float
+    results: "Fitted", x: str, factors: Any, alpha: float
 ) -> tuple[Floats, Floats, Floats, pd.DataFrame]:
     """Return the rows and the curve in x, with the others at their medians or commonest levels."""
     table = results.model.dataset.variables
@@ -169,15 +161,15 @@ def _along(
             np.linspace(values.min(), values.max(), 200), np.quantile(values, np.linspace(0, 1, 50))
         ]
     )
-    bands = results.get_prediction(pd.DataFrame({**typical, x: grid})).summary_frame(alpha)
-    curve = results.predict(pd.DataFrame({**typical, x: values})).to_numpy()
+    bands = predict(results, pd.DataFrame({**typical, x: grid}), None).summary_frame(alpha)
+    curve = predict(results, pd.DataFrame({**typical, x: values}), None).predicted
     stretch = np.sqrt(
         error_variance(results, curve) / error_variance(results, results.fittedvalues)
     )
     return values, curve + results.resid * stretch, grid, bands
 
 
-def _scatter(panel: Any, results: "Results", across: Floats, up: Floats) -> None:
+def _scatter(panel: Any, results: "Fitted", across: Floats, up: Floats) -> None:
     outliers, crowded = results.outliers, results.nobs > _MOST_POINTS
     style = {"s": 3 if crowded else 14, "rasterized": crowded}
     panel.scatter(across[~outliers], up[~outliers], color=QUIET, alpha=0.6, linewidths=0, **style)
@@ -194,7 +186,7 @@ def _scatter(panel: Any, results: "Results", across: Floats, up: Floats) -> None
         )
 
 
-def plot_diagnostics(results: "Results") -> "Figure":
+def plot_diagnostics(results: "Fitted") -> "Figure":
     """Draw the residuals, their distribution, weights against leverage, and the bandwidth curve."""
     fit = results.fit
     modal = isinstance(fit.loss, Modal)
@@ -232,7 +224,7 @@ def plot_diagnostics(results: "Results") -> "Figure":
     return figure
 
 
-def _bandwidth_curve(panel: Any, results: "Results", loss: Modal) -> None:
+def _bandwidth_curve(panel: Any, results: "Fitted", loss: Modal) -> None:
     fit, chosen = results.fit, loss.bandwidth / results.scale
     multiples = np.geomspace(min(1, 0.8 * chosen), max(6, 1.2 * chosen), 60)
     residuals = corrected_residuals(fit.used, loss, fit.beta, fit.free) / results.scale

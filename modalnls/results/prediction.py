@@ -9,10 +9,10 @@ from modalnls._typing import Floats
 from modalnls.data.dataset import read_weights
 
 if TYPE_CHECKING:
-    from modalnls.results.base import Results
+    from modalnls.results.fitted import Fitted
 
 
-def error_variance(results: "Results", fitted: Floats) -> Floats:
+def error_variance(results: "Fitted", fitted: Floats) -> Floats:
     """The variance of a new error, for a row with weight 1 and this fitted value."""
     spread = results.fit.spread
     return (
@@ -20,7 +20,7 @@ def error_variance(results: "Results", fitted: Floats) -> Floats:
     ) ** 2
 
 
-def predict(results: "Results", exog: Any, weights: Any) -> PredictionResults:
+def predict(results: "Fitted", exog: Any, weights: Any) -> PredictionResults:
     """Apply the delta method to each row; incomplete rows give NaN."""
     X, rows = results.model.encode(exog)
     precision = read_weights(
@@ -34,7 +34,7 @@ def predict(results: "Results", exog: Any, weights: Any) -> PredictionResults:
     free = results.covariance.estimated
     mean, variance, noise = np.full((3, len(rows.used)), np.nan)
     with np.errstate(all="ignore"):
-        fitted, jacobian = results.model.g.linearize(X, results.params, free)
+        fitted, jacobian = results.fit.sample.g.linearize(X, results.fit.beta, free)
         rooted = jacobian @ results.covariance.root
         mean[rows.used], variance[rows.used] = fitted, np.einsum("ij,ij->i", rooted, rooted)
         noise[rows.used] = error_variance(results, fitted) / (1 if precision is None else precision)

@@ -1,12 +1,14 @@
 """What the summary says."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from modalnls.estimation.losses import Modal, Squared
+from modalnls._typing import Mask
+from modalnls.estimation.losses import Modal
 from modalnls.exceptions import listing
 from modalnls.functions.index import expmodel
 from modalnls.inference.checks import skewness
@@ -17,6 +19,7 @@ from modalnls.results.render import Facts, Summary, Table, estimates_table, numb
 
 if TYPE_CHECKING:
     from modalnls.results.base import Results
+    from modalnls.results.fitted import Fitted
 
 _FORM_LEVEL = 0.01
 _MOST_NAMED = 40
@@ -24,40 +27,62 @@ _MOST_SHIFTS = 10
 
 
 class Report(NamedTuple):
-    """The parts of the summary that do not depend on its significance level."""
+    """The parts of the summary that do not depend on its significance level.
+
+    `marks` holds words to put beside the parameters that each mask picks out.
+    """
 
     left: list[tuple[str, str]]
     right: list[tuple[str, str]]
     notes: list[str]
+    marks: dict[str, Mask]
+    tables: tuple[Table, ...] = ()
 
 
-def report(results: "Results") -> Report:
+def parametric_report(results: "Results") -> Report:
     """Gather the facts and the notes."""
-    warnings = [f"Warning: {finding}" for finding in results.findings]
-    notes = [*warnings, *_model_notes(results), *_selection_notes(results), *_fit_notes(results)]
-    return Report(_model_facts(results), _fit_facts(results), notes)
+    kept = ("Parameters kept:", f"{results.selected.sum()} of {len(results.params)}")
+    left = model_facts(results, ("Mean function:", results.model.g.name), [kept])
+    right, form = fit_facts(results), results.form_test
+    if form is not None:
+        right.append(("RESET p-value:", f"{form.pvalue:.3f}"))
+    notes = [*warning_notes(results), *_model_notes(results), *_selection_notes(results)]
+    notes += [*fit_notes(results), *_form_notes(results)]
+    marks = {
+        "at bound": on_bound(results.fit),
+        "one row": results.covariance.one_row,
+        "shrunk": results.estimate.shrunk,
+    }
+    return Report(left, right, notes, marks)
 
 
-def summarize(results: "Results", alpha: float, title: str | None) -> Summary:
+def summarize(results: "Fitted", alpha: float, title: str | None) -> Summary:
     """Assemble the summary."""
-    left, right, notes = results.report
-    return Summary(
-        [Facts(left, right, title or results.model.title), _coefficients(results, alpha)], notes
-    )
+    left, right, notes, marks, tables = results.report
+    facts = Facts(left, right, title or results.model.title)
+    return Summary([facts, _coefficients(results, marks, alpha), *tables], notes)
 
 
-def _model_facts(results: "Results") -> list[tuple[str, str]]:
+def warning_notes(results: "Fitted") -> list[str]:
+    """Repeat the warnings."""
+    return [f"Warning: {finding}" for finding in results.findings]
+
+
+def model_facts(
+    results: "Fitted", form: tuple[str, str], kept: list[tuple[str, str]]
+) -> list[tuple[str, str]]:
+    """The facts on the left: the model, its selection and its covariance."""
     settings = results.settings
     facts = [
         ("Dep. Variable:", results.model.dataset.response),
         ("Model:", type(results.model).__name__),
-        ("Mean function:", results.model.g.name),
+        form,
         ("Penalty:", str(settings.penalty) if results.was_penalized else "none"),
     ]
     if results.was_penalized:
         source = settings.criterion.upper() if settings.alpha is None else "given"
         facts.append(("Penalty alpha:", f"{number(results.alpha)} ({source})"))
-        facts.append(("Parameters kept:", f"{results.selected.sum()} of {len(results.params)}"))
+        facts += kept
     facts.append(("Covariance Type:", results.cov_type))
     if isinstance(dependence := results.kind.dependence, Clusters):
         facts.append(("No. Clusters:", " and ".join(map(str, dependence.counts))))
@@ -66,8 +91,9 @@ def _model_facts(results: "Results") -> list[tuple[str, str]]:
     return [*facts, ("Converged:", "yes" if results.converged else "NO")]
 
 
-def _fit_facts(results: "Results") -> list[tuple[str, str]]:
-    outliers, form = int(results.outliers.sum()), results.form_test
+def fit_facts(results: "Fitted") -> list[tuple[str, str]]:
+    """The facts on the right: the rows and the errors."""
+    outliers = int(results.outliers.sum())
     facts = [
         ("No. Observations:", str(results.nobs)),
         ("Rows dropped:", str(int((~results.model.dataset.rows.used).sum()))),
@@ -78,17 +104,12 @@ def _fit_facts(results: "Results") -> list[tuple[str, str]]:
     if isinstance(results.fit.loss, Modal):
         facts.append(("Bandwidth:", number(results.bandwidth)))
         facts.append(("Spread:", str(results.fit.spread or "constant")))
-    return facts if form is None else [*facts, ("RESET p-value:", f"{form.pvalue:.3f}")]
+    return facts
 
 
-def _coefficients(results: "Results", alpha: float) -> Table:
-    marks = {
-        "at bound": on_bound(results.fit),
-        "not identified": results.covariance.unidentified,
-        "one row": results.covariance.one_row,
-        "shrunk": results.estimate.shrunk,
-        "exact": results.selected & results.exact,
-    }
+def _coefficients(results: "Fitted", marks: dict[str, Mask], alpha: float) -> Table:
+    exact = results.selected & results.exact
+    marks = {**marks, "not identified": results.unidentified, "exact": exact}
     shown = np.flatnonzero(results.selected)
     names = [
         results.names[j] + "".join(f" ({mark})" for mark, where in marks.items() if where[j])
@@ -105,8 +126,6 @@ def _model_notes(results: "Results") -> Iterator[str]:
     model = results.model
     if model.g.name == "formula":
         yield f"Formula: {model.formula}"
-    if model.dataset.weights is not None:
-        yield "Rows have precision weights; the scale is that of a row with weight 1."
 
 
 def _selection_notes(results: "Results") -> Iterator[str]:
@@ -124,22 +143,30 @@ def _selection_notes(results: "Results") -> Iterator[str]:
         whole = len(gone) == len(term.positions) > 1
         dropped += [term.name] if whole else [layout.names[j] for j in gone]
     yield f"Dropped: {listing(dropped, _MOST_NAMED) or 'none'}."
-    if results.settings.alpha is None:
-        yield "Coefficients are refitted on the kept terms, with the shrinkage removed."
-        for verb, terms in (("added", estimate.added), ("dropped", estimate.dropped)):
-            if terms:
-                yield f"After the path, the last search {verb} {listing(terms, _MOST_NAMED)}."
-    elif estimate.shrunk.any():
-        yield "Coefficients marked (shrunk) are biased towards zero; refit() removes that."
+    yield from shrinkage_notes(results)
     subject = "Other intervals" if focus else "Intervals"
     yield f"{subject} and p-values take the selected model as given."
     if not (focus or results.exact or results.selected.all()) and results.converged:
         yield from _sensitivity_notes(results)
 
 
+def shrinkage_notes(results: "Fitted") -> Iterator[str]:
+    """Say whether the estimates are shrunk, and what the last search changed."""
+    estimate = results.estimate
+    if results.settings.alpha is None:
+        yield "Coefficients are refitted on the kept terms, with the shrinkage removed."
+        for verb, terms in (("added", estimate.added), ("dropped", estimate.dropped)):
+            if terms:
+                yield f"After the path, the last search {verb} {listing(terms, _MOST_NAMED)}."
+    elif estimate.shrunk.any():
+        yield "The penalty still shrinks some estimates, which biases them towards zero."
+
+
 def _sensitivity_notes(results: "Results") -> Iterator[str]:
     # An intercept moves with any variable that is not centred, which says nothing.
-    errors, terms = np.where(results.model.intercepts, np.nan, results.bse), results.model.terms
+    errors = np.full(len(results.fit.beta), np.nan)
+    errors[: len(results.bse)] = np.where(results.model.intercepts, np.nan, results.bse)
+    terms = replace(results.model.terms, size=len(errors))
     largest = {
         shift.parameter: shift for shift in shifts(results.fit, terms, results.kind, errors)[::-1]
     }
@@ -157,8 +184,11 @@ def _sensitivity_notes(results: "Results") -> Iterator[str]:
         yield "If such an effect is the question, name it in focus=[...]."
 
 
-def _fit_notes(results: "Results") -> Iterator[str]:
-    fit, form = results.fit, results.form_test
+def fit_notes(results: "Fitted") -> Iterator[str]:
+    """Say how the rows were treated, and what the fit estimates."""
+    fit = results.fit
+    if results.model.dataset.weights is not None:
+        yield "Rows have precision weights; the scale is that of a row with weight 1."
     if aside := int((~fit.kept).sum()):
         yield f"{aside} rows far out in the columns would move the fit; they are given weight 0."
     if fit.spread is not None:
@@ -168,8 +198,12 @@ def _fit_notes(results: "Results") -> Iterator[str]:
         )
     if results.covariance.repaired:
         yield "The two-way covariance was indefinite; its negative eigenvalues were set to zero."
-    if not isinstance(fit.loss, Squared) and not results.exact:
+    if isinstance(fit.loss, Modal) and not results.exact:
         yield from _centre_note(results)
+
+
+def _form_notes(results: "Results") -> Iterator[str]:
+    form = results.form_test
     if form is not None and form.constant_mends:
         cure = "g=shifted_expmodel" if results.model.g is expmodel else "adding one to g"
         yield f"RESET rejects the mean function, and an added constant would mend it: try {cure}."
@@ -177,10 +211,10 @@ def _fit_notes(results: "Results") -> Iterator[str]:
         yield "RESET rejects the mean function's form: the residuals bend with the fitted values."
 
 
-def _centre_note(results: "Results") -> Iterator[str]:
+def _centre_note(results: "Fitted") -> Iterator[str]:
     if getattr(results.settings.method, "bandwidth", None) == "mode":
         yield "The fit estimates the conditional mode, not the mean."
-    elif skew := skewness(results.fit.used.residuals(results.params)):
+    elif skew := skewness(results.fit.used.residuals(results.fit.beta)):
         yield (
             f"The residuals are skewed to the {'right' if skew > 0 else 'left'}. The fit estimates "
             'a centre between the conditional mode and mean, not the mean; bandwidth="mode" '

@@ -1,0 +1,306 @@
+"""What every model's results can do with the rows: weights, margins, resampling, plots."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.base import wrapper
+from statsmodels.base.model import LikelihoodResultsWrapper
+
+from modalnls._typing import Floats
+from modalnls.estimation.losses import Modal, Squared
+from modalnls.estimation.procedure import Estimate, Settings, Trace
+from modalnls.estimation.scale import OUTLIER_CUTOFF, robust_scale
+from modalnls.exceptions import ModalNLSWarning
+from modalnls.inference.dependence import Clusters
+from modalnls.inference.resampling import Estimator
+from modalnls.inference.sandwich import Covariance, CovarianceType, covariance
+from modalnls.results import arguments, plots, stargazer
+from modalnls.results.bootstrap import Bootstrap, bootstrap
+from modalnls.results.diagnosis import is_exact
+from modalnls.results.estimates import Estimates
+from modalnls.results.margins import MarginalEffects, marginal_effects
+from modalnls.results.render import Summary
+from modalnls.results.summary import Report, summarize
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Record:
+    """One call of `fit`: what was asked, and what came of it."""
+
+    estimate: Estimate
+    settings: Settings
+    kind: CovarianceType
+    covariance: Covariance
+    start_params: Floats | None = None
+
+    def with_covariance(self, kind: CovarianceType) -> "Record":
+        """Return the same estimate with another covariance."""
+        return self.of(self.estimate, self.settings, kind, self.start_params)
+
+    @classmethod
+    def of(
+        cls,
+        estimate: Estimate,
+        settings: Settings,
+        kind: CovarianceType,
+        start_params: Floats | None = None,
+    ) -> "Record":
+        """Compute the covariance."""
+        with np.errstate(all="ignore"):
+            return cls(estimate, settings, kind, covariance(estimate.fit, kind), start_params)
+
+
+class Fitted(Estimates, ABC):
+    """A model fitted to rows.
+
+    Attributes
+    ----------
+    alpha : float
+        The penalty's level; 0 without a penalty.
+    bandwidth : float
+        h, at a row of median spread; infinite unless the loss is modal.
+    scale : float
+        The errors' standard deviation (not their variance), at a row of median spread.
+    objective : float
+        The loss summed over rows, without the penalty: h**2 (1 - w), r**2 / 2, or the check loss.
+    converged : bool
+        Whether the optimality conditions hold.
+    weights : array_like
+        Each row's robustness weight, from 0 to 1.
+    outliers : array_like of bool
+        The rows more than 3.5 robust scales, at their own spread, from the fit.
+    fittedvalues, resid : array_like
+        g, and the response less g.
+    nobs, df_resid, df_model : int
+        The rows used; those less the kept parameters; the kept parameters less any intercept.
+    """
+
+    def _attach(self, record: Record) -> None:
+        """Take in the record. The solver's parameters may be more than those reported."""
+        self.record, self.estimate, self.settings = record, record.estimate, record.settings
+        self.kind, self.covariance, self.cov_type = record.kind, record.covariance, record.kind.name
+        self.fit = fit = record.estimate.fit
+        self.exact, self.was_penalized = is_exact(fit), self.estimate.trace is not None
+        self.alpha, self.scale = self.estimate.alpha, fit.scale
+        self.bandwidth = fit.loss.bandwidth if isinstance(fit.loss, Modal) else np.inf
+        self.converged = bool(fit.solution.converged)
+        self.nobs = len(fit.sample)
+        self.df_resid = self.nobs - len(fit.free)
+        self.df_model = len(fit.free) - self.model.k_constant
+        with np.errstate(all="ignore"):
+            self._describe_rows()
+
+    def _describe_rows(self) -> None:
+        fit = self.fit
+        self.fittedvalues = fit.sample.fitted(fit.beta)
+        self.resid = fit.sample.y - self.fittedvalues
+        residuals = np.nan_to_num(self.resid * fit.sample.precision, nan=np.inf)
+        terms = fit.loss.terms(residuals)
+        self.objective, self.weights = fit.loss.total(residuals), terms.weight * fit.kept
+        scale = fit.scale
+        if isinstance(fit.loss, Squared):
+            scale = robust_scale(fit.sample, residuals, len(fit.free))
+        self.outliers = np.abs(residuals) > OUTLIER_CUTOFF * scale
+
+    @cached_property
+    def findings(self) -> list[ModalNLSWarning]:
+        """The warnings that the fit gave."""
+        with np.errstate(all="ignore"):
+            return self._diagnose()
+
+    @cached_property
+    def report(self) -> Report:
+        """The summary's facts and notes."""
+        with np.errstate(all="ignore"):
+            return self._report()
+
+    @abstractmethod
+    def _diagnose(self) -> list[ModalNLSWarning]: ...
+
+    @abstractmethod
+    def _report(self) -> Report: ...
+
+    @abstractmethod
+    def estimator(self) -> Estimator:
+        """What the bootstrap repeats."""
+
+    def wrapped(self) -> Any:
+        """Return these results with pandas labels, as `fit` does."""
+        return ResultsWrapper(self)
+
+    def summary(self, alpha: float = 0.05, title: str | None = None) -> Summary:
+        """Summarize the fit; the result has `as_text`, `as_html`, `as_latex` and `as_csv`.
+
+        Parameters
+        ----------
+        alpha : float
+            The significance level of the intervals.
+        title : str, optional
+            Replaces the heading.
+        """
+        return summarize(self, alpha, title)
+
+    @cached_property
+    def trace(self) -> Trace:
+        """The path as arrays; without a penalty, the one fit."""
+        if self.estimate.trace is not None:
+            return self.estimate.trace()
+        return Trace(
+            np.zeros(1), self.fit.beta[None], np.full(1, np.nan), np.array([self.converged])
+        )
+
+    @property
+    def path(self) -> pd.DataFrame:
+        """For each alpha: the number of parameters kept, the criterion, and convergence."""
+        alphas, params, criterion, converged = self.trace
+        kept = np.count_nonzero(params, axis=1)
+        columns = {"alpha": alphas, "df": kept, "criterion": criterion, "converged": converged}
+        return pd.DataFrame(columns)
+
+    def get_robustcov_results(
+        self, cov_type: str = "HC1", use_t: bool | None = None, **cov_kwds: Any
+    ) -> Any:
+        """Return the same estimate with another covariance type.
+
+        Selection is not repeated. To calibrate it to clusters, pass them to `fit`.
+        """
+        self._require_data()
+        if use_t is False:
+            raise ValueError("use_t=False is not supported: every covariance uses t quantiles.")
+        kind = arguments.covariance_type(cov_type, cov_kwds, self.model.dataset.rows)
+        return type(self)(self.model, self.record.with_covariance(kind)).wrapped()
+
+    def get_margeff(
+        self,
+        at: Any = "overall",
+        method: str = "dydx",
+        atexog: dict[str, Any] | None = None,
+        dummy: bool = False,
+    ) -> MarginalEffects:
+        """Return each variable's marginal effect; for a factor, each level's discrete change.
+
+        Parameters
+        ----------
+        at : {"overall", "mean", "median"} or dict
+            Average the effects over the rows, or take them at the variables' means or medians.
+            A dict is short for `atexog`.
+        method : {"dydx", "eyex", "dyex", "eydx"}
+            The derivative, the elasticity, or a semi-elasticity.
+        atexog : dict, optional
+            Values at which to hold some variables, by name.
+        dummy : bool
+            Whether numeric variables that are 0 or 1 get a discrete change too.
+        """
+        self._require_data()
+        return marginal_effects(self, at, method, atexog, dummy)
+
+    def bootstrap(
+        self,
+        reps: int = 500,
+        seed: Any = 0,
+        n_jobs: int | None = None,
+        *,
+        groups: Any = None,
+        progress: bool = True,
+    ) -> Bootstrap:
+        """Repeat the whole fit, with its tuning and selection, on resampled data.
+
+        Parameters
+        ----------
+        reps : int
+            The number of replicates.
+        seed : int or Generator
+            The same seed gives the same draws for any `n_jobs` and backend.
+        n_jobs : int, optional
+            As in joblib; -1 uses every core.
+        groups : array_like or str, optional
+            Clusters to resample. By default: those of the covariance, blocks of rows under HAC,
+            and single rows otherwise.
+        progress : bool
+            Whether to show a progress bar.
+        """
+        self._require_data()
+        scheme = self.kind.dependence
+        if groups is not None:
+            scheme = Clusters(arguments.cluster_codes(groups, self.model.dataset.rows))
+        return bootstrap(self, arguments.count(reps, "reps", 2), seed, n_jobs, scheme, progress)
+
+    def plot_fit(self, x: str | None = None, alpha: float = 0.05) -> "Figure":
+        """Plot the data and the fit with its bands, marking the outliers.
+
+        With one variable, or with `x`, the curve is drawn along it, and the other variables are
+        held at their medians or commonest levels. Otherwise the axis is the fitted value.
+        """
+        self._require_data()
+        with np.errstate(all="ignore"):
+            return plots.plot_fit(self, x, alpha)
+
+    def plot_diagnostics(self) -> "Figure":
+        """Plot the residuals, the weights against leverage, and the bandwidth's curve."""
+        self._require_data()
+        with np.errstate(all="ignore"):
+            return plots.plot_diagnostics(self)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the fit, and the columns that it used, to a file for :func:`modalnls.load`."""
+        self._require_data()
+        self.model.save_results(self, path)
+
+    def remove_data(self) -> None:
+        """Let go of every row. Estimates, tests, the summary and new predictions remain."""
+        for name in ("report", "trace"):
+            getattr(self, name)
+        self.model = self.model.without_data()
+        nothing, nobody = np.zeros(0), np.zeros(0, dtype=bool)
+        sample = replace(self.fit.sample, y=nothing, X=self.model.dataset.X, precision=nothing)
+        self.fit = replace(self.fit, sample=sample, kept=nobody, suspects=None)
+        self.estimate = replace(self.estimate, fit=self.fit, trace=None, pilot=None)
+        self.settings = replace(self.settings, dependence=None, units=None)
+        self.kind, self.covariance = (
+            CovarianceType(self.cov_type),
+            replace(self.covariance, leverage=nothing),
+        )
+        self.record = Record(self.estimate, self.settings, self.kind, self.covariance)
+        self.fittedvalues, self.resid, self.weights, self.outliers = (
+            nothing,
+            nothing,
+            nothing,
+            nobody,
+        )
+
+    def _require_data(self) -> None:
+        if not len(self.fit.sample):
+            raise ValueError("This needs the rows, which remove_data() has let go.")
+
+
+class ResultsWrapper(LikelihoodResultsWrapper):
+    """Labels the results' arrays with the names and index of the user's data."""
+
+    _wrap_attrs = {  # noqa: RUF012
+        **dict.fromkeys(["params", "bse", "tvalues", "pvalues"], "columns"),
+        **dict.fromkeys(["selected", "params_penalized"], "columns"),
+        **dict.fromkeys(["fittedvalues", "resid", "weights", "outliers"], "rows"),
+    }
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the fit, and the columns that it used, to a file for :func:`modalnls.load`."""
+        self._results.save(path)
+
+    def _repr_html_(self) -> str:
+        return str(self.summary().as_html())
+
+    def __repr__(self) -> str:
+        kept = f"{self.selected.sum()} of {len(self.params)} parameters"
+        return f"<{type(self.model).__name__} results: {self.nobs} rows, {kept}>"
+
+
+wrapper.populate_wrapper(ResultsWrapper, Estimates)
+stargazer.register(ResultsWrapper)
