@@ -5,6 +5,7 @@ from modalnls.exceptions import (
     BoundaryWarning,
     ConvergenceWarning,
     ExactFitWarning,
+    ExtrapolationWarning,
     FormulaError,
     IdentificationError,
     IdentificationWarning,
@@ -18,6 +19,8 @@ from modalnls.functions.link import LinkModel
 from modalnls.functions.production import ces, cobb_douglas, log_ces
 from modalnls.models.least_squares import PenalizedNLS
 from modalnls.models.modal import PenalizedModalNLS
+from modalnls.models.quantiles import PenalizedCQR
+from modalnls.models.single_index import PenalizedSIVC
 from modalnls.models.storage import load
 
 __version__ = "0.1.0"
@@ -30,6 +33,7 @@ __all__ = [
     "Bridge",
     "ConvergenceWarning",
     "ExactFitWarning",
+    "ExtrapolationWarning",
     "FormulaError",
     "IdentificationError",
     "IdentificationWarning",
@@ -38,8 +42,10 @@ __all__ = [
     "MassPointWarning",
     "MeanFunction",
     "ModalNLSWarning",
+    "PenalizedCQR",
     "PenalizedModalNLS",
     "PenalizedNLS",
+    "PenalizedSIVC",
     "Penalty",
     "ces",
     "cobb_douglas",

@@ -38,6 +38,10 @@ class MassPointWarning(ModalNLSWarning):
     """Many rows share one value of the response, which draws a modal fit to it."""
 
 
+class ExtrapolationWarning(ModalNLSWarning):
+    """A prediction lies outside the range of the index that the functions were fitted on."""
+
+
 def listing(items: Iterable[object], limit: int = 8) -> str:
     """Join names for a message, counting those past `limit`."""
     names = [str(item) for item in items]

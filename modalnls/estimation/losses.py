@@ -22,11 +22,15 @@ class Loss(ABC):
     """A smooth loss. Its `weight` gives a quadratic that lies above it, as MEM needs."""
 
     #: Whether `curvature` differs from `weight` and is steady enough for Newton steps.
-    has_newton: bool = False
+    has_newton = False
 
     @abstractmethod
     def terms(self, residuals: Floats) -> LossTerms:
         """Evaluate the loss and its derivatives."""
+
+    def centred(self, residuals: Floats) -> Floats:
+        """Return the residuals about the middle of the errors."""
+        return residuals
 
     def total(self, residuals: Floats) -> float:
         """Return the objective that is reported."""

@@ -27,7 +27,7 @@ _MOST_ADMITTED = 20
 class Path:
     """The penalized problem, with its weights fixed at the pilot fit.
 
-    The solver works on the terms in `working`. Any others are zero, and are checked by their scores.
+    The solver works on the terms in `working`. Any others are zero, and checked by their scores.
     """
 
     pilot: Tuned

@@ -188,7 +188,11 @@ def _on_all_rows(fit: Tuned, solution: Solution, method: Method) -> Tuned:
     """Take the solution on every row, unless it spoils the fit of the rows that were trusted."""
     before, after = (fit.loss.terms(fit.used.residuals(b)) for b in (fit.beta, solution.beta))
     rise = 2 * (after.rho.sum() - before.rho.sum()) * before.curvature.sum()
-    limit = special.chdtri(max(len(fit.free), 1), _RETURN_LEVEL) * (before.psi @ before.psi)
+    # A few rows can move the fit in only as many directions.
+    returning = fit.loss.terms(fit.sample.subset(~fit.kept).residuals(solution.beta)).weight.sum()
+    limit = special.chdtri(np.clip(returning, 1, len(fit.free) or 1), _RETURN_LEVEL) * (
+        before.psi @ before.psi
+    )
     if np.isfinite(solution.loss) and (rise <= limit or not method.may_exclude):
         return replace(fit, kept=np.ones(len(fit.kept), dtype=bool), solution=solution)
     return fit

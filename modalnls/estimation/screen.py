@@ -11,6 +11,7 @@ from scipy import special
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.estimation.sample import Sample
+from modalnls.functions.base import take_columns
 
 _CUTOFF = 3.0
 # Rows beyond this in one column would swamp the covariance that the directions come from.
@@ -48,22 +49,21 @@ def screen(sample: Sample, parameters: int, search_rows: int) -> Suspects:
     directions, offset = np.zeros((len(columns), 0)), np.zeros(0)
     if n >= _ROWS_FOR_DIRECTIONS * max(parameters, len(columns)) and len(columns) > 1:
         directions, offset = _directions((X[:, columns] - centre) / spread)
-    distance, side = np.empty(n), np.empty(n, dtype=int)
-    for span, block in sample.blocks():
-        z = (block[:, columns] - centre) / spread
-        z = np.hstack([z, z @ directions - offset])
-        worst = np.abs(z).argmax(axis=1)
-        signed = z[np.arange(len(z)), worst]
-        distance[span], side[span] = np.abs(signed), 2 * worst + (signed > 0)
-    rank = n - 1 - spare
     # With many columns, every row is far out in one of them by chance.
-    cutoff = max(
-        _CUTOFF,
-        -special.ndtri(_CHANCE_SHARE / 2 / len(columns)),
-        np.partition(distance, rank)[rank],
-    )
-    rows = distance > cutoff * (1 + 1e-9)
-    return Suspects(rows, _clumps(np.flatnonzero(rows), side, distance))
+    cutoff = max(_CUTOFF, -special.ndtri(_CHANCE_SHARE / 2 / len(columns)))
+    distance, far = np.empty(n), []
+    for span, block in sample.blocks():
+        z = (take_columns(block, columns) - centre) / spread
+        z = np.hstack([z, z @ directions - offset])
+        sizes = np.abs(z)
+        distance[span] = sizes.max(axis=1)
+        row, along = np.nonzero(sizes > cutoff)
+        far.append((row + span.start, 2 * along + (z[row, along] > 0), sizes[row, along]))
+    rank = n - 1 - spare
+    rows = distance > max(cutoff, np.partition(distance, rank)[rank]) * (1 + 1e-9)
+    row, side, size = map(np.concatenate, zip(*far, strict=True))
+    held = rows[row]
+    return Suspects(rows, _clumps(row[held], side[held], size[held], n))
 
 
 def locate(X: Floats) -> tuple[Floats, Floats]:
@@ -124,12 +124,12 @@ def _skewed(white: Floats) -> Floats:
     return np.column_stack(chosen)
 
 
-def _clumps(rows: Indices, side: Indices, distance: Floats) -> list[Indices]:
+def _clumps(rows: Indices, sides: Indices, distances: Floats, n: int) -> list[Indices]:
     """A tail thins out from the cutoff onwards; a clump sits beyond it, with a gap between."""
     clumps = []
-    for label in np.flatnonzero(np.bincount(side[rows]) >= max(5, 0.01 * len(side))):
-        members = rows[side[rows] == label]
-        low, middle, high = np.quantile(distance[members], [0.25, 0.5, 0.75])
+    for side in np.flatnonzero(np.bincount(sides) >= max(5, 0.01 * n)):
+        members, distance = rows[sides == side], distances[sides == side]
+        low, middle, high = np.quantile(distance, [0.25, 0.5, 0.75])
         if middle - _CUTOFF > 1.2 * (high - low):
-            clumps.append(members[np.abs(distance[members] - middle) <= 3 * (high - low) + 0.1])
+            clumps.append(members[np.abs(distance - middle) <= 3 * (high - low) + 0.1])
     return clumps

@@ -38,7 +38,7 @@ class Dependence(Protocol):
 def prices(criterion: str, n: int, terms: Terms, wide: bool = False) -> Floats:
     """What each term costs, on the chi-squared scale."""
     if criterion == "aic":
-        return terms.widths * 2.0
+        return np.asarray(terms.widths * 2.0)
     rivalry = np.log(terms.widths.sum()) * (2 if wide else 1) * terms.widths
     if terms.rivalry is not None:
         rivalry = np.array(terms.rivalry)

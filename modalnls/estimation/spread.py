@@ -104,7 +104,9 @@ def choose_spread(sample: Sample, fitted: Floats, parameters: int) -> Spread | N
         return None
     residuals = np.nan_to_num((sample.y - fitted) * sample.precision, nan=np.inf)
     best, least = None, np.inf
-    for offset in (0.0, None, 1.0, 0.2) if _one_sign(finite) else (None, 1.0, 0.2):
+    # Over a narrow range a power is an exponential with an exponent that nobody could read.
+    wide = _one_sign(finite) and np.abs(finite).max() > 1.5 * np.abs(finite).min()
+    for offset in (0.0, None, 1.0, 0.2) if wide else (None, 1.0, 0.2):
         spread, scale = Spread(offset).placed(fitted), None
         for _ in range(30):
             previous = spread

@@ -115,7 +115,9 @@ def robust_start(sample: Sample, base: Floats, free: Indices) -> Floats:
     """
     candidates = [base]
     if len(sample) >= 4 * len(free):
-        candidates += [_absolute(sample.subset(half), base, free, 4) for half in _halves(sample)]
+        candidates += [
+            least_absolute(sample.subset(half), base, free, 4) for half in _halves(sample)
+        ]
     if len(free) <= _ELEMENTAL_PARAMETERS and len(sample) > 2 * len(free) + 2:
         candidates += _elemental(sample, base, free)
     ranked = [(m_scale(sample, sample.residuals(beta), len(free)), beta) for beta in candidates]
@@ -129,19 +131,19 @@ def _bases(sample: Sample, guesses: Sequence[Floats], free: Indices) -> Iterator
     """Yield least-absolute-error fits to all rows."""
     usable = [guess for guess in guesses if np.isfinite(sample.residuals(sample.clip(guess))).all()]
     if usable and not sample.g.has_local_optima:
-        yield from (_absolute(sample, sample.clip(guess), free, 8) for guess in usable)
+        yield from (least_absolute(sample, sample.clip(guess), free, 8) for guess in usable)
         return
     squares = descend(sample, Squared(), guesses, free)
     if np.isfinite(squares.loss):
         yield squares.beta
-        yield _absolute(sample, squares.beta, free, 8)
+        yield least_absolute(sample, squares.beta, free, 8)
         # Outliers can drag least squares into another basin, so the guesses are tried afresh.
         width = 0.1 * median(np.abs(sample.y - median(sample.y)) * sample.precision)
         loss = SmoothAbsolute(max(width, sample.resolution))
-        yield _absolute(sample, descend(sample, loss, guesses, free, 100).beta, free, 8)
+        yield least_absolute(sample, descend(sample, loss, guesses, free, 100).beta, free, 8)
 
 
-def _absolute(sample: Sample, beta: Floats, free: Indices, iterations: int) -> Floats:
+def least_absolute(sample: Sample, beta: Floats, free: Indices, iterations: int) -> Floats:
     """Lower the absolute error, narrowing its rounded centre as the residuals shrink."""
     width = np.inf
     for _ in range(10):

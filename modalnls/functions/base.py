@@ -87,6 +87,30 @@ class Restricted(MeanFunction):
         return [guess[self.kept] for guess in self.full.guesses(X, y)]
 
 
+class Shifted(MeanFunction):
+    """A mean function of `size` parameters, plus a constant that comes after them."""
+
+    def __init__(self, inner: MeanFunction, size: int) -> None:
+        self.inner, self.size = inner, size
+        self.name, self.has_local_optima = inner.name, inner.has_local_optima
+
+    def parameters(self, columns: Sequence[str]) -> list[Parameter]:
+        return [*self.inner.parameters(columns), Parameter("constant")]
+
+    def value(self, X: Floats, beta: Floats) -> Floats:
+        return self.inner.value(X, beta[:-1]) + beta[-1]
+
+    def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
+        value, jacobian = self.inner.linearize(X, beta[:-1], free[free < self.size])
+        if len(free) and free[-1] == self.size:
+            jacobian = np.column_stack([jacobian, np.ones(len(X))])
+        return value + beta[-1], jacobian
+
+    def guesses(self, X: Floats, y: Floats) -> list[Floats]:
+        guesses = self.inner.guesses(X, y)
+        return [np.r_[beta, np.median(y - self.inner.value(X, beta))] for beta in guesses]
+
+
 def take_columns(X: Floats, columns: Indices) -> Floats:
     """Return X's sorted `columns`, without a copy when they are all of them."""
     return X if len(columns) == X.shape[1] else X[:, columns]

@@ -107,25 +107,22 @@ def penalized_terms(
     )
 
 
-def refuse_collinear(data: Dataset, sets: list[slice]) -> None:
-    """Refuse linear dependence within any of these sets of columns."""
-    for columns in sets:
-        size = len(range(data.X.shape[1])[columns])
-        # A few rows are enough to prove full rank; only a failure needs them all.
-        few = data.X[:: len(data.y) // search_rows(size) + 1, columns]
-        if factorize(few)[2].any() and (tangled := factorize(data.X[:, columns])[2]).any():
-            names = np.array(data.columns, dtype=object)[columns][tangled]
-            empty = [name for name in names if not data.X[:, data.columns.index(name)].any()]
-            if empty:
-                raise IdentificationError(
-                    f"Column {listing(map(repr, empty))} is 0 in every row that is used, so its "
-                    "coefficient is not identified. Remove it."
-                )
-            raise IdentificationError(
-                f"The columns {listing(map(repr, names), 12)} are collinear, so their coefficients "
-                "are not separately identified. Remove one, or centre a variable before taking "
-                "its powers."
-            )
+def refuse_collinear(X: Floats, names: list[str]) -> None:
+    """Refuse linear dependence among these columns."""
+    # A few rows are enough to prove full rank; only a failure needs them all.
+    few = X[:: len(X) // search_rows(X.shape[1]) + 1]
+    if not (factorize(few)[2].any() and (tangled := np.flatnonzero(factorize(X)[2])).size):
+        return
+    if empty := [repr(names[j]) for j in tangled if not X[:, j].any()]:
+        raise IdentificationError(
+            f"Column {listing(empty)} is 0 in every row that is used, so its coefficient is not "
+            "identified. Remove it."
+        )
+    raise IdentificationError(
+        f"The columns {listing((repr(names[j]) for j in tangled), 12)} are collinear, so their "
+        "coefficients are not separately identified. Remove one, or centre a variable before "
+        "taking its powers."
+    )
 
 
 def refuse_unused(g: MeanFunction, X: Floats, fit: Tuned, names: list[str]) -> None:

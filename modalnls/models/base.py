@@ -97,7 +97,7 @@ class DataModel(Model):
 
     def solver_names(self, g: MeanFunction) -> list[str]:
         """Name the parameters of the mean function that the solver was given."""
-        return [parameter.name for parameter in g.parameters(self.dataset.columns)]
+        return self.layout.names
 
     def sample(self, g: MeanFunction, method: Method) -> Sample:
         """The model's rows, as estimation takes them."""

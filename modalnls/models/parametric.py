@@ -185,10 +185,6 @@ class PenalizedModel(DataModel):
         """Return g at `params` for `exog`, or for the rows that were fitted."""
         return self.evaluate(self.g, self.layout.vector(params, "params"), exog)
 
-    def solver_names(self, g: MeanFunction) -> list[str]:
-        """Name the parameters of the mean function that the solver was given."""
-        return self.layout.names
-
     def problem(self, method: Method, exact: Floats | None = None) -> tuple[Sample, Terms, Start]:
         """The model as estimation takes it."""
         sample = replace(self.sample(self.g, method), bounds=self.limits)
@@ -215,7 +211,8 @@ class PenalizedModel(DataModel):
     def _estimate(self, exact: Floats | None, settings: Settings) -> Estimate:
         data, (sample, terms, start) = self.dataset, self.problem(settings.method, exact)
         if len(sample) > terms.size:
-            assembly.refuse_collinear(data, self.g.linear_blocks())
+            for block in self.g.linear_blocks():
+                assembly.refuse_collinear(data.X[:, block], data.columns[block])
         elif settings.penalty is None or not is_wide(len(sample), terms):
             raise ValueError(f"Too few rows: {len(sample)} are left for {terms.size} parameters.")
         try:

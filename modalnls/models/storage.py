@@ -23,23 +23,29 @@ from modalnls.estimation.losses import Loss, Modal, Squared
 from modalnls.estimation.methods import LeastSquares, Method, ModalRegression, Tuned
 from modalnls.estimation.penalties import PENALTIES, Penalty
 from modalnls.estimation.procedure import Estimate, Settings, Trace
+from modalnls.estimation.quantiles import CompositeLoss, CompositeQuantiles
 from modalnls.estimation.solver import Solution
 from modalnls.estimation.spread import Spread
 from modalnls.functions.base import Restricted
 from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.expression import Expression
+from modalnls.functions.splines import VaryingCoefficients
 from modalnls.inference.dependence import Autocorrelation, Clusters
 from modalnls.inference.sandwich import Covariance, CovarianceType
+from modalnls.models.base import DataModel
 from modalnls.models.least_squares import PenalizedNLS
 from modalnls.models.modal import PenalizedModalNLS
 from modalnls.models.parametric import PenalizedModel
-from modalnls.results.base import Results
-from modalnls.results.fitted import Record, ResultsWrapper
+from modalnls.models.quantiles import PenalizedCQR
+from modalnls.models.single_index import PenalizedSIVC
+from modalnls.results.fitted import Fitted, Record, ResultsWrapper
 
 FORMAT, VERSION = "modalnls results", 1
 
 # The keys of these tables, and the fields listed here, are the format. They outlive any renaming.
-_MODELS: dict[str, type[PenalizedModel]] = {
+_MODELS: dict[str, Any] = {
+    "quantiles": PenalizedCQR,
+    "single index": PenalizedSIVC,
     "modal": PenalizedModalNLS,
     "least squares": PenalizedNLS,
 }
@@ -48,6 +54,15 @@ _PARTS: dict[str, tuple[type, tuple[str, ...]]] = {
     "least squares": (LeastSquares, ()),
     "modal loss": (Modal, ("bandwidth",)),
     "squared loss": (Squared, ()),
+    "composite quantiles": (CompositeQuantiles, ("levels", "weights", "adds_constant")),
+    "composite loss": (
+        CompositeLoss,
+        ("levels", "weights", "offsets", "shares", "smoothing", "unit", "centre", "scale"),
+    ),
+    "splines": (
+        VaryingCoefficients,
+        ("index_columns", "varying_columns", "centre", "spread", "masses", "anchor", "breaks"),
+    ),
     "spread": (Spread, ("offset", "exponent", "typical", "low", "high", "centre")),
     "clusters": (Clusters, ("codes", "use_correction")),
     "autocorrelation": (Autocorrelation, ("maxlags", "rows", "use_correction")),
@@ -111,18 +126,18 @@ def _unpack(record: dict[str, Any] | None) -> Any:
     return cls(*(tuple(value) if isinstance(value, list) else value for value in values))
 
 
-def save(results: Results, path: str | PathLike[str]) -> None:
+def save(results: Fitted, path: str | PathLike[str]) -> None:
     """Write a fit to a file."""
     model = results.model
     restrictions: list[Indices] = []
-    while model.unrestricted is not None and isinstance(model.g, Restricted):
+    while isinstance(getattr(model, "g", None), Restricted):
         restrictions.insert(0, model.g.kept)
         model = model.unrestricted
     document = {"format": FORMAT, "version": VERSION, "data": _data(model), "model": _model(model)}
     archive.write(path, {**document, "restrictions": restrictions, "fit": _fit(results)})
 
 
-def _data(model: PenalizedModel) -> dict[str, Any]:
+def _data(model: DataModel) -> dict[str, Any]:
     data, encoder = model.dataset, model.dataset.encoder
     record = {"index": data.rows.index, "used": data.rows.used, "labelled": data.rows.labelled}
     record |= {"weights": data.weights, "response": data.response}
@@ -146,7 +161,10 @@ def _is_constant(value: Any) -> bool:
     )
 
 
-def _model(model: PenalizedModel) -> dict[str, Any]:
+def _model(model: PenalizedModel | PenalizedSIVC) -> dict[str, Any]:
+    if isinstance(model, PenalizedSIVC):
+        parts = {"index": model.index.names, "varying": model.varying.names}
+        return {"kind": "single index", "index formula": model.index_formula, **parts}
     names, g = model.layout.names, model.g
     built_in = g.name in BUILT_INS and type(BUILT_INS[g.name]) is type(g)
     limits = [] if model.limits is None else list(zip(names, *model.limits, strict=True))
@@ -162,11 +180,14 @@ def _model(model: PenalizedModel) -> dict[str, Any]:
     }
 
 
-def _fit(results: Results) -> dict[str, Any]:
+def _fit(results: Fitted) -> dict[str, Any]:
     fit, estimate, settings = results.fit, results.estimate, results.settings
     return {
         "params": fit.beta,
         "selected": fit.free,
+        "splines": _pack(fit.sample.g if isinstance(fit.sample.g, VaryingCoefficients) else None),
+        "given knots": results.record.knots,
+        "doubts": results.record.doubts,
         "fitted": results.fittedvalues,
         "kept rows": fit.kept,
         "precision": fit.sample.precision,
@@ -250,32 +271,50 @@ def _read(path: str | PathLike[str]) -> dict[str, Any]:
 
 def _build(
     document: dict[str, Any], g: Any, jac: Any, namespace: Mapping[str, Any], trusted: bool
-) -> PenalizedModel:
+) -> Any:
     data, record = document["data"], document["model"]
-    cls, names, used = _MODELS[record["kind"]], record["names"], data["used"]
-    start = record["start"]
-    if start is not None and (record["named by start"] or record["g"] is not None):
-        start = dict(zip(names, start, strict=True))
-    options = {"start": start, "penalized": record["penalized"], "focus": record["focus"]}
-    options |= {"bounds": {name: limits for name, *limits in record["bounds"]}, "jac": jac}
-    options |= {"weights": data["weights"]}
-    if record["g"] is None and g is None:
-        raise ValueError("This fit's mean function was your own. Pass it again: load(path, g=...).")
-    g = g if record["g"] is None else BUILT_INS.get(record["g"])
+    cls, options = _MODELS[record["kind"]], {"weights": data["weights"]}
+    if cls is not PenalizedSIVC:
+        options |= _arguments(record, g, jac)
     if "formula" in data:
-        table = pd.DataFrame(dict(data["table"]), pd.RangeIndex(used.sum()))
-        names_in_scope = (dict if trusted else Untrusted)({**dict(data["constants"]), **namespace})
-        model = cls.from_formula(data["formula"], table, g, namespace=names_in_scope, **options)
+        table = pd.DataFrame(dict(data["table"]), pd.RangeIndex(data["used"].sum()))
+        options["namespace"] = (dict if trusted else Untrusted)(
+            {**dict(data["constants"]), **namespace}
+        )
+        if cls is PenalizedSIVC:
+            options["index"] = record["index formula"]
+        model = cls.from_formula(data["formula"], table, **options)
     else:
         y, X = pd.Series(data["y"], name=data["response"]), data["X"]
         exog = X if data["columns"] is None else pd.DataFrame(X, columns=data["columns"])
-        model = cls(y, exog, g, **options)
-    if model.layout.names != names:
+        parts = (
+            [exog[record[part]] for part in ("index", "varying")]
+            if cls is PenalizedSIVC
+            else [exog]
+        )
+        model = cls(y, *parts, **options)
+    if model.layout.names != (names := record.get("names") or record["index"]):
         raise ValueError(f"The rebuilt model has the parameters {model.layout.names}, not {names}.")
-    return model.relabelled(data["index"], used, data["labelled"])
+    return model.relabelled(data["index"], data["used"], data["labelled"])
 
 
-def _attach(model: PenalizedModel, record: dict[str, Any], penalty: Penalty | None) -> Results:
+def _arguments(record: dict[str, Any], g: Any, jac: Any) -> dict[str, Any]:
+    if record["g"] is None and g is None:
+        raise ValueError("This fit's mean function was your own. Pass it again: load(path, g=...).")
+    start = record["start"]
+    if start is not None and (record["named by start"] or record["g"] is not None):
+        start = dict(zip(record["names"], start, strict=True))
+    return {
+        "g": g if record["g"] is None else BUILT_INS.get(record["g"]),
+        "jac": jac,
+        "start": start,
+        "bounds": {name: limits for name, *limits in record["bounds"]},
+        "penalized": record["penalized"],
+        "focus": record["focus"],
+    }
+
+
+def _attach(model: Any, record: dict[str, Any], penalty: Penalty | None) -> Fitted:
     kind = CovarianceType(record["cov type"], _unpack(record["dependence"]))
     method: Method = _unpack(record["method"])
     loss: Loss = _unpack(record["loss"])
@@ -287,6 +326,7 @@ def _attach(model: PenalizedModel, record: dict[str, Any], penalty: Penalty | No
         record["standardize"],
     )
     sample = replace(model.problem(method)[0], precision=record["precision"])
+    sample = replace(sample, g=_unpack(record["splines"]) or sample.g)
     beta, free, kept = record["params"], record["selected"], record["kept rows"]
     with np.errstate(all="ignore"):
         fitted, saved = sample.fitted(beta), record["fitted"]
@@ -311,7 +351,16 @@ def _attach(model: PenalizedModel, record: dict[str, Any], penalty: Penalty | No
     )
     covariance = _unpack(record["covariance"])
     results = model.results_class(
-        model, Record(estimate, settings, kind, covariance, record["start params"])
+        model,
+        Record(
+            estimate,
+            settings,
+            kind,
+            covariance,
+            record["start params"],
+            record["given knots"],
+            tuple(record["doubts"]),
+        ),
     )
     results.findings = [
         getattr(exceptions, name)(text)

@@ -19,6 +19,7 @@ from modalnls.inference.resampling import Estimator, ParametricEstimator
 from modalnls.inference.sandwich import on_bound
 from modalnls.results import hypotheses, plots, prediction
 from modalnls.results.diagnosis import diagnose, parameter_findings
+from modalnls.results.estimates import Reported
 from modalnls.results.fitted import Fitted, Record
 from modalnls.results.summary import Report, parametric_report
 
@@ -40,13 +41,16 @@ class Results(Fitted):
     model: "PenalizedModel"
 
     def __init__(self, model: "PenalizedModel", record: Record) -> None:
+        super().__init__(model, record)
+        self.params_penalized = record.estimate.penalized[: len(self.names)]
+
+    def _reported(self, record: Record) -> Reported:
         fit, spread = record.estimate.fit, record.covariance
         # Composite quantiles may have added a constant after g's own parameters.
-        shown = slice(len(model.layout.names))
+        shown = slice(len(self.model.layout.names))
         selected = np.isin(np.arange(len(fit.beta)), fit.free)[shown]
         bound = {"is at its bound, where the usual tests do not apply": on_bound(fit)[shown]}
-        super().__init__(
-            model,
+        return Reported(
             fit.beta[shown],
             spread.full_root[shown],
             spread.df,
@@ -54,8 +58,6 @@ class Results(Fitted):
             spread.unidentified[shown],
             bound,
         )
-        self._attach(record)
-        self.params_penalized = record.estimate.penalized[shown]
 
     def _diagnose(self) -> list[ModalNLSWarning]:
         return diagnose(self, parameter_findings(self))

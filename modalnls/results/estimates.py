@@ -1,7 +1,7 @@
 """Named estimates with a covariance: errors, intervals and tests."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,17 @@ from modalnls.results import hypotheses
 from modalnls.results.render import check_level
 
 
+class Reported(NamedTuple):
+    """Estimates whose covariance is `root @ root.T`. `fixed` marks others that have no error."""
+
+    params: Floats
+    root: Floats
+    df: float
+    selected: Mask
+    unidentified: Mask
+    fixed: dict[str, Mask]
+
+
 class Estimates(LikelihoodModelResults):
     """Parameters with their inference. Vectors and matrices are pandas objects if the data was.
 
@@ -26,16 +37,8 @@ class Estimates(LikelihoodModelResults):
         Which parameters were kept.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        params: Floats,
-        root: Floats,
-        df: float,
-        selected: Mask,
-        unidentified: Mask,
-        fixed: dict[str, Mask],
-    ) -> None:
+    def __init__(self, model: Any, reported: Reported) -> None:
+        params, root, df, selected, unidentified, fixed = reported
         super().__init__(model, params, use_t=True)
         self.layout: Layout = model.layout
         self.names, self.root, self.df_resid_inference = self.layout.names, root, df

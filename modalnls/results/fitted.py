@@ -22,7 +22,7 @@ from modalnls.inference.sandwich import Covariance, CovarianceType, covariance
 from modalnls.results import arguments, plots, stargazer
 from modalnls.results.bootstrap import Bootstrap, bootstrap
 from modalnls.results.diagnosis import is_exact
-from modalnls.results.estimates import Estimates
+from modalnls.results.estimates import Estimates, Reported
 from modalnls.results.margins import MarginalEffects, marginal_effects
 from modalnls.results.render import Summary
 from modalnls.results.summary import Report, summarize
@@ -40,10 +40,15 @@ class Record:
     kind: CovarianceType
     covariance: Covariance
     start_params: Floats | None = None
+    #: For a single index: the knots that were asked for, and the doubts about its direction.
+    knots: int | None = None
+    doubts: tuple[str, ...] = ()
 
     def with_covariance(self, kind: CovarianceType) -> "Record":
         """Return the same estimate with another covariance."""
-        return self.of(self.estimate, self.settings, kind, self.start_params)
+        return replace(
+            self, kind=kind, covariance=self.of(self.estimate, self.settings, kind).covariance
+        )
 
     @classmethod
     def of(
@@ -83,8 +88,11 @@ class Fitted(Estimates, ABC):
         The rows used; those less the kept parameters; the kept parameters less any intercept.
     """
 
-    def _attach(self, record: Record) -> None:
-        """Take in the record. The solver's parameters may be more than those reported."""
+    model: Any
+
+    def __init__(self, model: Any, record: Record) -> None:
+        self.model = model
+        super().__init__(model, self._reported(record))
         self.record, self.estimate, self.settings = record, record.estimate, record.settings
         self.kind, self.covariance, self.cov_type = record.kind, record.covariance, record.kind.name
         self.fit = fit = record.estimate.fit
@@ -108,7 +116,7 @@ class Fitted(Estimates, ABC):
         scale = fit.scale
         if isinstance(fit.loss, Squared):
             scale = robust_scale(fit.sample, residuals, len(fit.free))
-        self.outliers = np.abs(residuals) > OUTLIER_CUTOFF * scale
+        self.outliers = np.abs(fit.loss.centred(residuals)) > OUTLIER_CUTOFF * scale
 
     @cached_property
     def findings(self) -> list[ModalNLSWarning]:
@@ -121,6 +129,10 @@ class Fitted(Estimates, ABC):
         """The summary's facts and notes."""
         with np.errstate(all="ignore"):
             return self._report()
+
+    @abstractmethod
+    def _reported(self, record: Record) -> Reported:
+        """Go from the solver's parameters to those that the user sees."""
 
     @abstractmethod
     def _diagnose(self) -> list[ModalNLSWarning]: ...
@@ -287,7 +299,7 @@ class ResultsWrapper(LikelihoodResultsWrapper):
     _wrap_attrs = {  # noqa: RUF012
         **dict.fromkeys(["params", "bse", "tvalues", "pvalues"], "columns"),
         **dict.fromkeys(["selected", "params_penalized"], "columns"),
-        **dict.fromkeys(["fittedvalues", "resid", "weights", "outliers"], "rows"),
+        **dict.fromkeys(["fittedvalues", "resid", "weights", "outliers", "index_values"], "rows"),
     }
 
     def save(self, path: str | PathLike[str]) -> None:

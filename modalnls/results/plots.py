@@ -186,6 +186,35 @@ def _scatter(panel: Any, results: "Fitted", across: Floats, up: Floats) -> None:
         )
 
 
+def plot_curves(names: list[str], grid: Floats, curves: list[Floats], rug: Floats) -> "Figure":
+    """Draw a panel for each function; `curves` holds the estimates, and the bands' two limits."""
+    columns = min(len(names), 3)
+    rows = -(-len(names) // columns)
+    figure, panels = subplots(rows, columns, (1 + 3.3 * columns, 3.1 * rows), sharex=True)
+    rug = rug[(grid[0] <= rug) & (rug <= grid[-1])][:: len(rug) // 1000 + 1]
+    for panel, name, (estimate, lower, upper) in zip(
+        panels, names, np.transpose(curves, (2, 0, 1)), strict=False
+    ):
+        panel.fill_between(grid, lower, upper, color=FIT, alpha=0.25, linewidth=0)
+        panel.plot(grid, estimate, color=FIT)
+        if np.nanmin(np.r_[lower, estimate]) < 0 < np.nanmax(np.r_[upper, estimate]):
+            panel.axhline(0, color=QUIET, linewidth=0.6)
+        panel.plot(
+            rug,
+            np.full(len(rug), 0.02),
+            "|",
+            color=QUIET,
+            alpha=0.4,
+            transform=panel.get_xaxis_transform(),
+        )
+        panel.set(title=plain(name), xlabel="index")
+        panel.tick_params(labelbottom=True)
+    panels[0].set_ylabel("coefficient")
+    for panel in panels[len(names) :]:
+        panel.remove()
+    return figure
+
+
 def plot_diagnostics(results: "Fitted") -> "Figure":
     """Draw the residuals, their distribution, weights against leverage, and the bandwidth curve."""
     fit = results.fit

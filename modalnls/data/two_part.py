@@ -1,0 +1,119 @@
+"""Data with two sets of columns: the index variables, and those with varying coefficients."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from modalnls._typing import Indices
+from modalnls.data.arrays import (
+    ColumnEncoder,
+    column_names,
+    has_names,
+    is_pandas,
+    numeric_matrix,
+    read_arrays,
+)
+from modalnls.data.dataset import Dataset, as_table, constant_columns
+from modalnls.data.design import Design
+from modalnls.data.formula import FormulaEncoder, as_frame, read_formula
+from modalnls.data.scope import Scope
+from modalnls.data.syntax import prepare, split_formula
+
+
+class Part(NamedTuple):
+    """One set of columns: their places in X, and their names."""
+
+    columns: Indices
+    names: list[str]
+
+
+class TwoParts(NamedTuple):
+    """A dataset whose X holds both sets."""
+
+    data: Dataset
+    x: Part
+    z: Part
+
+
+def from_arrays(endog: Any, index: Any, varying: Any, weights: Any, missing: str) -> TwoParts:
+    """Join the two tables. A column that is in both is stored once."""
+    x = as_table(index, "index")
+    z = as_table(np.ones(len(x)) if varying is None else varying, "varying")
+    if len(x) != len(z):
+        raise ValueError(f"index has {len(x)} rows, but varying has {len(z)}.")
+    if is_pandas(index) and is_pandas(varying) and not x.index.equals(z.index):
+        raise ValueError("The row labels of index and varying differ. Align them first.")
+    if not (x.shape[1] and z.shape[1]):
+        raise ValueError(f"{'varying' if x.shape[1] else 'index'} has no columns.")
+    x_names = column_names(x, has_names(index))
+    z_names = column_names(z, True) if has_names(varying) else _varying_names(z)
+    columns = dict(zip(x_names, numeric_matrix(x, x_names).T, strict=True))
+    for name, values in zip(z_names, numeric_matrix(z, z_names).T, strict=True):
+        if not np.array_equal(columns.setdefault(name, values), values, equal_nan=True):
+            raise ValueError(f"index and varying each have a column {name!r}, with other values.")
+    labels = next((part.index for part in (index, varying, endog) if is_pandas(part)), None)
+    labels = labels if labels is None or len(labels) == len(x) else None
+    data = read_arrays(endog, pd.DataFrame(columns, labels), weights, missing, "index")
+    data = replace(data, rows=replace(data.rows, labelled=labels is not None))
+    places = {name: j for j, name in enumerate(columns)}
+    parts = (
+        Part(np.array([places[name] for name in names]), names) for names in (x_names, z_names)
+    )
+    return TwoParts(data, *parts)
+
+
+def _varying_names(table: pd.DataFrame) -> list[str]:
+    names = [f"z{j + 1}" for j in range(table.shape[1])]
+    head = numeric_matrix(table.dropna(), names)
+    for j in np.flatnonzero(constant_columns(head))[:1] if len(head) else []:
+        names = [*names[:j], "const", *names[j:-1]]
+    return names
+
+
+def join_new(x: Part, z: Part, index: Any, varying: Any) -> Any:
+    """Join new index and varying columns into one table for the dataset's encoder."""
+    if varying is None and len(z.names) == 1 and z.names != x.names[:1]:
+        varying = np.ones((len(as_table(index, "index")), 1)) if z.names == ["const"] else None
+    if varying is None:
+        raise ValueError("Predicting needs both index and varying.")
+    columns: dict[str, Any] = {}
+    labels = None
+    for part, values in ((x, index), (z, varying)):
+        matrix, rows = ColumnEncoder(part.names, False).encode(values)
+        whole = np.full((len(rows.used), len(part.names)), np.nan)
+        whole[rows.used] = matrix
+        columns |= dict(zip(part.names, whole.T, strict=True))
+        labels = rows.index if rows.labelled and labels is None else labels
+    if len({len(column) for column in columns.values()}) > 1:
+        raise ValueError("The new index and varying have different numbers of rows.")
+    table = pd.DataFrame(columns, labels)
+    return table.to_numpy() if labels is None else table
+
+
+def from_formulas(
+    formula: str, index: Any, data: Any, weights: Any, missing: str, namespace: Mapping[str, Any]
+) -> TwoParts:
+    """Read `y ~ z terms` and the index's terms. The index has no intercept."""
+    left, right = split_formula(formula)
+    if isinstance(index, list | tuple):
+        index = " + ".join(
+            f"Q({name!r})" if not str(name).isidentifier() else name for name in index
+        )
+    table = as_frame(data)
+    scope = Scope(table, namespace)
+    designs = {"index": Design(prepare(index), scope), "": Design(right, scope)}
+    encoder = FormulaEncoder(scope, designs=designs)
+    dataset = read_formula(left, encoder, table, weights, missing)
+    parts = []
+    for prefix, design in designs.items():
+        # The index keeps patsy's intercept while it is built, so that factors lose one level.
+        kept = [j for j, name in enumerate(design.columns) if not prefix or name != "Intercept"]
+        if not kept:
+            raise ValueError("index has no variables.")
+        parts.append(
+            Part(encoder.span(prefix).start + np.array(kept), [design.columns[j] for j in kept])
+        )
+    return TwoParts(dataset, *parts)

@@ -1,0 +1,209 @@
+"""The single-index varying-coefficient model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from modalnls._typing import Floats
+from modalnls.data.dataset import constant_columns
+from modalnls.data.parameters import Layout
+from modalnls.data.two_part import Part, TwoParts, from_arrays, from_formulas, join_new
+from modalnls.estimation.methods import LeastSquares, Method, Start
+from modalnls.estimation.penalties import Penalty
+from modalnls.estimation.sample import Sample
+from modalnls.estimation.single_index import Structure, fit_index
+from modalnls.exceptions import IdentificationError, listing
+from modalnls.functions.base import MeanFunction, Parameter
+from modalnls.functions.index import linear
+from modalnls.models import assembly
+from modalnls.models.base import DataModel, callers_names, hand_back, modal_method, read_settings
+from modalnls.results import arguments
+from modalnls.results.fitted import Record, ResultsWrapper
+from modalnls.results.single_index import IndexResults
+
+MAX_KNOTS = 50
+
+
+class PenalizedSIVC(DataModel):
+    """y = sum over k of g_k(beta' x) z_k + error, with the functions g_k unknown.
+
+    Selection drops both index variables and whole functions, and outliers do not move the fit.
+
+    Parameters
+    ----------
+    endog : array_like, shape (n,)
+        The response.
+    index : array_like, shape (n, p)
+        The index variables x, without a constant. With one column, this is the varying-coefficient
+        model.
+    varying : array_like, shape (n, q), optional
+        The columns z, with their constant, whose function is never dropped. By default the
+        constant alone, which is the single-index model.
+    weights : array_like or str, optional
+        Precision weights as in WLS.
+    missing : {"raise", "drop"}
+        What to do with incomplete rows.
+    """
+
+    title = "Single-Index Varying-Coefficient Results"
+    results_class = IndexResults
+    index_formula: Any = None
+    index: Part
+    varying: Part
+
+    def __init__(
+        self,
+        endog: Any,
+        index: Any,
+        varying: Any = None,
+        *,
+        weights: Any = None,
+        missing: str = "raise",
+    ) -> None:
+        ready = isinstance(endog, TwoParts)
+        self.dataset, self.index, self.varying = (
+            endog if ready else from_arrays(endog, index, varying, weights, missing)
+        )
+        constant = constant_columns(self.dataset.X)
+        if (fixed := np.array(self.index.names)[constant[self.index.columns]]).size:
+            raise IdentificationError(f"The index column {listing(fixed)} is constant. Remove it.")
+        layouts = [self._layout(part) for part in (self.index, self.varying)]
+        terms = [
+            assembly.penalized_terms(layout, ~constant[part.columns], part.columns < 0, None)
+            for layout, part in zip(layouts, (self.index, self.varying), strict=True)
+        ]
+        self.structure = Structure(self.index.columns, self.varying.columns, terms[0], terms[1])
+        self._label(layouts[0], int(constant[self.varying.columns].any()))
+
+    def _layout(self, part: Part) -> Layout:
+        layout = Layout.of(list(map(Parameter, part.names, part.columns.tolist())), self.dataset)
+        # A formula's index terms are called index[x]; the first alias is the plain name.
+        terms = [term._replace(name=(*term.aliases, term.name)[0]) for term in layout.terms]
+        return replace(layout, terms=terms)
+
+    @classmethod
+    def from_formula(
+        cls,
+        formula: str,
+        data: Any,
+        index: Any,
+        *,
+        weights: Any = None,
+        missing: str = "drop",
+        namespace: Mapping[str, Any] | None = None,
+    ) -> "PenalizedSIVC":
+        """Create the model from formulas and a table.
+
+        Parameters
+        ----------
+        formula : str
+            The response and the varying terms, as in "y ~ z1 + z2"; "y ~ 1" for a single index.
+        data : DataFrame or dict
+            The columns.
+        index : str or list of str
+            The index's terms, as in "x1 + x2 + C(f)", or its columns' names.
+        weights, missing, namespace
+            As in :meth:`PenalizedModalNLS.from_formula`.
+        """
+        namespace = callers_names() if namespace is None else namespace
+        model = cls(from_formulas(formula, index, data, weights, missing, namespace), None)
+        model.formula, model.index_formula = formula, index
+        return model
+
+    def fit(
+        self,
+        loss: str = "modal",
+        *,
+        penalty: str | Penalty | None = "scad",
+        alpha: str | float = "auto",
+        criterion: str = "ebic",
+        knots: str | int = "auto",
+        bandwidth: str | float = "auto",
+        spread: str = "auto",
+        start_params: Any = None,
+        cov_type: str = "HC3",
+        cov_kwds: dict[str, Any] | None = None,
+    ) -> ResultsWrapper:
+        """Find the direction, fit the functions, and select.
+
+        Parameters
+        ----------
+        loss : {"modal", "ls"}
+            The exponential squared loss, or least squares for comparison.
+        knots : "auto" or int
+            The number of interior knots, from 0 to 50.
+        start_params : sequence or dict, optional
+            A direction for the index to start from, in place of the search.
+        penalty, alpha, criterion, bandwidth, spread, cov_type, cov_kwds
+            As in :meth:`PenalizedModalNLS.fit`.
+
+        Returns
+        -------
+        IndexResults
+        """
+        method: Method = modal_method(bandwidth, spread)
+        if arguments.choice(loss, "loss", ["modal", "ls"]) == "ls":
+            if method != modal_method("auto", "auto"):
+                raise ValueError('bandwidth and spread belong to loss="modal".')
+            method = LeastSquares()
+        kind = arguments.covariance_type(cov_type, cov_kwds, self.dataset.rows)
+        settings = read_settings(method, penalty, alpha, criterion, True, kind)
+        count = (
+            None
+            if isinstance(knots, str) and knots == "auto"
+            else arguments.count(knots, "knots", 0)
+        )
+        if count is not None and count > MAX_KNOTS:
+            raise ValueError(f"knots is {count}; the limit is {MAX_KNOTS}.")
+        direction = None
+        if start_params is not None:
+            direction = self.layout.vector(
+                start_params, "start_params", np.zeros(len(self.index.names))
+            )
+            if not direction.any():
+                raise ValueError("start_params must be a direction, not all zeros.")
+        sample, start = self.problem(method, direction)
+        self._check_rank()
+        with np.errstate(all="ignore"):
+            found = fit_index(sample, replace(self.structure, knots=count), start, settings)
+        record = Record.of(found.estimate, settings, kind, direction)
+        return hand_back(IndexResults(self, replace(record, doubts=found.doubts, knots=count)), 2)
+
+    def _check_rank(self) -> None:
+        data, needed = self.dataset, len(self.index.names) + len(self.varying.names) + 10
+        if len(data.y) < needed:
+            raise ValueError(
+                f"Too few rows: {len(data.y)} are left, and at least {needed} are needed."
+            )
+        assembly.refuse_collinear(data.X[:, self.varying.columns], self.varying.names)
+        x = data.X[:, self.index.columns]
+        assembly.refuse_collinear(x - x.mean(axis=0), self.index.names)
+
+    def problem(self, method: Method, direction: Floats | None = None) -> tuple[Sample, Start]:
+        """The model as estimation takes it. The spline's mean function is chosen there."""
+        return self.sample(linear, method), Start(
+            None, direction, list(self.dataset.levels.values())
+        )
+
+    def solver_names(self, g: MeanFunction) -> list[str]:
+        """Name the parameters of the mean function that the solver was given."""
+        names = dict(zip(self.varying.columns, self.varying.names, strict=True))
+        names |= dict(zip(self.index.columns, self.index.names, strict=True))
+        columns = [names.get(j, "") for j in range(self.dataset.X.shape[1])]
+        return [parameter.name for parameter in g.parameters(columns)]
+
+    def new_table(self, exog: Any, varying: Any) -> Any:
+        """Turn the ways of giving new rows into one that the encoder reads."""
+        if isinstance(exog, tuple) and varying is None:
+            exog, varying = exog
+        if self.formula is not None and varying is not None:
+            raise ValueError("A formula model takes one table with all its variables.")
+        if self.formula is not None or (exog is None and varying is None):
+            return exog
+        whole = isinstance(exog, pd.DataFrame | dict) and set(self.dataset.columns) <= set(exog)
+        return (
+            exog if whole and varying is None else join_new(self.index, self.varying, exog, varying)
+        )
