@@ -21,6 +21,7 @@ from modalnls.estimation.start import least_squares_start, robust_start, rough_s
 
 # The spread's form is chosen on this many rows; its exponent is then fitted on all.
 _SPREAD_ROWS = 5000
+_SPREAD_ROWS_PER_PARAMETER = 5
 
 
 @dataclass(frozen=True)
@@ -239,7 +240,12 @@ class ModalRegression(Method):
         scale = scale or robust_scale(sample, residuals, len(free), tolerance=0.01)
         if scale <= sample.resolution:
             return None
-        if self.spread == "auto" and not spread_varies(fitted, residuals, scale):
+        if self.spread == "auto" and not (
+            len(sample) >= _SPREAD_ROWS_PER_PARAMETER * len(free)
+            and spread_varies(fitted, residuals, scale)
+            # Rows with leverage have small residuals whatever their spread.
+            and spread_varies(fitted, _corrected(sample, beta, scale, free), scale)
+        ):
             return None
         few = sample.thinned(_SPREAD_ROWS)
         return choose_spread(few, few.fitted(beta), len(free))
@@ -266,6 +272,10 @@ class ModalRegression(Method):
         return Tuned(sample, kept, loss, free, solution, scale, anchor.spread, suspects)
 
 
+def _corrected(sample: Sample, beta: Floats, scale: float, free: Indices) -> Floats:
+    return bandwidths.corrected_residuals(sample, Modal(2 * scale), beta, free)
+
+
 def _iterate(sample: Sample, anchor: _Anchor, free: Indices, tolerance: float) -> _Anchor:
     """Alternate the fit with its scale and spread. The limit does not depend on the way there."""
     beta, scale, spread = anchor.beta, anchor.scale, anchor.spread
@@ -278,7 +288,9 @@ def _iterate(sample: Sample, anchor: _Anchor, free: Indices, tolerance: float) -
         moved = abs(np.log(scale / previous)) if previous and iteration else 1.0
         if spread is not None:
             fitted = sample.fitted(beta)
-            before, spread = spread, update_spread(spread, fitted, sample.residuals(beta), scale)
+            # Uncorrected, a smaller spread would give rows leverage, and so a smaller spread again.
+            residuals = _corrected(weighed, beta, scale, free) * spread.relative(fitted)
+            before, spread = spread, update_spread(spread, fitted, residuals, scale)
             moved += change(before, spread, fitted)
             weighed = sample.reweighted(1 / spread.relative(fitted))
         if moved < tolerance:

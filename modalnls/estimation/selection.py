@@ -124,10 +124,22 @@ class Judge:
 
     def _moves(self, support: Support, fit: Solution) -> Iterator[Support]:
         """Yield the supports that would be better, removals first."""
-        yield from self._removals(support, fit)
-        yield from self._additions(support, fit)
+        yield from (smaller for smaller, worth in self._removals(support, fit, 1) if worth < 1)
+        near_misses = []
+        for larger, worth in self._additions(support, fit):
+            if worth > 1:
+                yield larger
+            near_misses.append((larger, worth))
+        # A term that does not pay beside the others may still be better than one of them.
+        for larger, worth in near_misses:
+            for swapped, loss in self._removals(larger, self._refits[larger], worth):
+                if loss < worth and swapped != support:
+                    yield swapped
 
-    def _removals(self, support: Support, fit: Solution) -> Iterator[Support]:
+    def _removals(
+        self, support: Support, fit: Solution, limit: float
+    ) -> Iterator[tuple[Support, float]]:
+        """Yield the support less each term that may be worth under `limit`, with that worth."""
         removable = self.terms.removable(support)
         if not removable:
             return
@@ -142,39 +154,68 @@ class Judge:
             worth = self._worth(factor * float(values @ pull), frozenset([term]))
             forecasts.append((worth, term, group, factor, pull))
         for worth, term, group, factor, pull in sorted(forecasts, key=lambda row: row[:2]):
-            if worth > _SAFETY:
-                return
             # Correlated terms take over at once, or the loss might reject the rows they explain.
             start = fit.beta.copy()
             start[free] -= inverse[:, group] @ pull
+            start[free[group]] = 0.0
+            if worth > _SAFETY * limit:
+                # The forecast has no ceiling, but a bounded loss does where few rows decide.
+                if worth > _SAFETY**3 or not self.pilot.loss.has_newton:
+                    return
+                rise = self.pilot.loss.terms(self.pilot.used.residuals(start)).rho.sum() - fit.loss
+                if self._worth(2 * factor * rise, frozenset([term])) > _SAFETY * limit:
+                    continue
             rise = self._refit_again(support - {term}, start).loss - fit.loss
-            if self._worth(2 * factor * rise, frozenset([term])) < 1:
-                yield support - {term}
+            yield support - {term}, self._worth(2 * factor * rise, frozenset([term]))
 
-    def _additions(self, support: Support, fit: Solution) -> Iterator[Support]:
+    @cached_property
+    def _pilot_worth(self) -> Floats:
+        """Each term's Wald statistic in the pilot, over its price."""
+        free, beta = self.pilot.free, self.pilot.beta
+        squares = np.zeros(len(beta))
+        squares[free] = beta[free] ** 2 / invert(self.pilot.solution.expansion.gram).diagonal()
+        return self.terms.totals(np.nan_to_num(squares)) * self.factor / self.prices
+
+    def _additions(self, support: Support, fit: Solution) -> Iterator[tuple[Support, float]]:
+        """Yield the support with each term that comes near to paying, and that term's worth."""
         if len(support) == len(self.terms):
             return
         given = self.terms.free(support)
-        forecasts = Moments.at(self.pilot, self.terms, given, fit.beta).forecast()[0]
-        forecasts *= self.factor / self.prices
+        scores = Moments.at(self.pilot, self.terms, given, fit.beta).forecast()[0]
+        # A score is blind to rows that this fit rejects; the pilot may know the term that they need.
+        hints = np.where(self._pilot_worth > 0.5, self._pilot_worth, 0.0)
+        hints[list(support)] = 0.0
+        forecasts = np.maximum(scores * self.factor / self.prices, hints)
         for term in np.argsort(-forecasts)[:_MOST_ADDITIONS_TRIED].tolist():
             larger = self.terms.closed(support | {term})
             free, added = self.terms.free(larger), larger - support
             if not forecasts[term] > 1 / _SAFETY or len(free) >= len(self.pilot.used) - 1:
                 return
             wider = self._refit_again(larger, fit.beta)
+            if hints[term]:
+                wider = self._refit_again(larger, self.pilot.beta)
             fall = 2 * (fit.loss - wider.loss)
             if self._worth(self.factor * fall, added) > 1 / _SAFETY:
                 group = np.flatnonzero(~np.isin(free, given))
                 factor = self._own_factors(wider.beta, free, [group])[0]
-                if self._worth(factor * fall, added) > 1:
-                    yield larger
+                if (worth := self._worth(factor * fall, added)) > 0.5:
+                    yield larger, worth
+
+    @cached_property
+    def _df(self) -> float:
+        """The degrees of freedom of the variances: the clusters', or what heavy tails leave."""
+        if self.dependence is not None:
+            return self.dependence.df
+        _, psi, _, curvature = self.pilot.loss.terms(self.pilot.used.residuals(self.pilot.beta))
+        # The prices are made for normal errors, under which this variance is 2.
+        excess = np.var(psi**2 / np.mean(psi**2) - curvature / curvature.mean()) - 2
+        return max(2 * len(psi) / excess, 20.0) if excess > 0 else np.inf
 
     def _worth(self, statistic: float, terms: Support) -> float:
-        """Return these terms' chi-squared statistic over their price, allowing for few clusters."""
-        if self.dependence is not None and statistic > 0:
+        """Return these terms' statistic over their price, as if the variance were known."""
+        if self._df < 1e5 and 0 < statistic < 1e3:
             width = self.terms.widths[list(terms)].sum()
-            tail = special.fdtrc(width, self.dependence.df, statistic / width)
+            tail = special.fdtrc(width, self._df, statistic / width)
             statistic = special.chdtri(width, max(tail, 1e-300))
         return float(statistic) / self._price(terms)
 

@@ -126,7 +126,8 @@ def test_given_tuning(data, result):
     given = data.fit(knots=4, bandwidth=1.5, alpha=0.1, start_params=np.ones(10) * (data.beta != 0))
     assert (given.knots, given.bandwidth, given.alpha) == (4, 1.5, 0.1)
     assert angle(given.params, result.params) < 1
-    assert not data.fit(alpha=100).selected_functions[1:].any()
+    with pytest.warns(IdentificationWarning):
+        assert not data.fit(alpha=100).selected_functions[1:].any()
 
 
 def test_constant_coefficients_identify_no_index(data):
