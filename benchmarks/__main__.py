@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.runner import Runner
 from benchmarks.table import render
 
-STUDIES = ("selection", "robustness", "inference", "single_index", "comparison")
+STUDIES = ("selection", "robustness", "inference", "single_index", "comparison", "speed")
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
 
 

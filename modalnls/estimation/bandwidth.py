@@ -33,11 +33,15 @@ def relative_variance(residuals: Floats, bandwidths: Floats) -> Floats:
 
 
 def widen(
-    sample: Sample, beta: Floats, scale: float, free: Indices, tolerance: float
+    sample: Sample, beta: Floats, scale: float, free: Indices, tolerance: float, slack: float
 ) -> tuple[Modal, Solution]:
-    """From a fit at the narrowest bandwidth, go to the most efficient one that is still safe."""
+    """From a fit at the narrowest bandwidth, go to the most efficient one that is still safe.
+
+    A wider one is preferred if its variance is within `slack` / sqrt(n) of the least.
+    """
     residuals = corrected_residuals(sample, Modal(MULTIPLES[0] * scale), beta, free)
-    best = int(relative_variance(residuals, MULTIPLES * scale).argmin())
+    curve = relative_variance(residuals, MULTIPLES * scale)
+    best = int(np.flatnonzero(curve <= curve.min() * (1 + slack / len(sample) ** 0.5))[-1])
     far = np.abs(sample.residuals(beta)) > _FAR * scale
     allowed = max(2, 0.03 * len(sample))
     for multiple in MULTIPLES[best::-1]:

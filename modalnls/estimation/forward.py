@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from modalnls._typing import Floats
-from modalnls.estimation.methods import Method, Start, Tuned
+from modalnls.estimation.methods import ROUGH, Method, Start, Tuned
 from modalnls.estimation.moments import Moments
 from modalnls.estimation.sample import Sample
 from modalnls.estimation.selection import calibration
@@ -48,6 +48,6 @@ def grow(
         debt += prices[term] - gain * calibration(replace(fit, free=free, solution=wider))
         if debt > _CREDIT * prices.min():
             return best
-        fit = method.retune(sample, start, fit, wider.beta, free, LOOSE)
+        fit = method.retune(sample, start, fit, wider.beta, free, ROUGH)
         if debt < 0:
             best, debt = fit, 0.0

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,18 @@ from modalnls.estimation.start import least_squares_start, robust_start, rough_s
 # The spread's form is chosen on this many rows; its exponent is then fitted on all.
 _SPREAD_ROWS = 5000
 _SPREAD_ROWS_PER_PARAMETER = 5
+
+
+class Stage(NamedTuple):
+    """How exactly a fit is tuned, and how far it may widen the bandwidth beyond the best."""
+
+    tolerance: float
+    slack: float = 0.0
+
+
+#: A step of a search; the fit that selection starts from; the fit that is reported. Taking the
+#: very lowest point of a noisy variance curve would flatter the last one's standard errors.
+ROUGH, PILOT, FINAL = Stage(LOOSE), Stage(1e-5), Stage(TIGHT, 0.4)
 
 
 @dataclass(frozen=True)
@@ -80,9 +93,7 @@ class Method(ABC):
     may_exclude: bool = False
 
     @abstractmethod
-    def pilot(
-        self, sample: Sample, start: Start, free: Indices, size: int, tolerance: float = TIGHT
-    ) -> Tuned:
+    def pilot(self, sample: Sample, start: Start, free: Indices, size: int, stage: Stage) -> Tuned:
         """Find and tune the fit from nothing."""
 
     @abstractmethod
@@ -93,7 +104,7 @@ class Method(ABC):
         previous: Tuned,
         beta: Floats,
         free: Indices,
-        tolerance: float = TIGHT,
+        stage: Stage,
     ) -> Tuned:
         """Tune again for another set of parameters, starting at `beta`."""
 
@@ -105,13 +116,11 @@ class Method(ABC):
 class LeastSquares(Method):
     """Least squares, which has nothing to tune."""
 
-    def pilot(
-        self, sample: Sample, start: Start, free: Indices, size: int, tolerance: float = TIGHT
-    ) -> Tuned:
+    def pilot(self, sample: Sample, start: Start, free: Indices, size: int, stage: Stage) -> Tuned:
         beta = start.exact
         if beta is None:
             beta = least_squares_start(sample, start.guesses(sample, free, size), free)
-        return self._fit(sample, beta, free, tolerance)
+        return self._fit(sample, beta, free, stage)
 
     def retune(
         self,
@@ -120,12 +129,12 @@ class LeastSquares(Method):
         previous: Tuned,
         beta: Floats,
         free: Indices,
-        tolerance: float = TIGHT,
+        stage: Stage,
     ) -> Tuned:
-        return self._fit(sample, beta, free, tolerance)
+        return self._fit(sample, beta, free, stage)
 
-    def _fit(self, sample: Sample, beta: Floats, free: Indices, tolerance: float) -> Tuned:
-        solution = solve(sample, Squared(), beta, free, tolerance=tolerance)
+    def _fit(self, sample: Sample, beta: Floats, free: Indices, stage: Stage) -> Tuned:
+        solution = solve(sample, Squared(), beta, free, tolerance=stage.tolerance)
         scale = float(np.sqrt(2 * solution.loss / (len(sample) - len(free))))
         kept = np.ones(len(sample), dtype=bool)
         return Tuned(sample, kept, Squared(), free, solution, scale)
@@ -163,12 +172,10 @@ class ModalRegression(Method):
         """A given bandwidth defines the estimator on all rows, so none stays out."""
         return isinstance(self.bandwidth, str)
 
-    def pilot(
-        self, sample: Sample, start: Start, free: Indices, size: int, tolerance: float = TIGHT
-    ) -> Tuned:
+    def pilot(self, sample: Sample, start: Start, free: Indices, size: int, stage: Stage) -> Tuned:
         if start.exact is not None:
             nobody = Suspects(np.zeros(len(sample), dtype=bool), [])
-            return self._tune(sample, ~nobody.rows, nobody, _Anchor(start.exact), free, tolerance)
+            return self._tune(sample, ~nobody.rows, nobody, _Anchor(start.exact), free, stage)
         rows = search_rows(len(free))
         suspects = start.suspects or screen(sample, len(free), rows)
         inner = sample.subset(~suspects.rows).thinned(rows)
@@ -182,7 +189,7 @@ class ModalRegression(Method):
         anchor = replace(anchor, beta=robust_start(anchor.weigh(inner), anchor.beta, free))
         anchor = self._settle(inner, anchor, free, 0.1)
         kept, anchor = self._gather(sample, start, ~suspects.rows, suspects, anchor, free)
-        return self._tune(sample, kept, suspects, anchor, free, tolerance)
+        return self._tune(sample, kept, suspects, anchor, free, stage)
 
     def retune(
         self,
@@ -191,13 +198,13 @@ class ModalRegression(Method):
         previous: Tuned,
         beta: Floats,
         free: Indices,
-        tolerance: float = TIGHT,
+        stage: Stage,
     ) -> Tuned:
         assert previous.suspects is not None
         kept, anchor = previous.kept, _Anchor(beta, previous.scale, previous.spread)
         if start.exact is None:
             kept, anchor = self._gather(sample, start, kept, previous.suspects, anchor, free)
-        return self._tune(sample, kept, previous.suspects, anchor, free, tolerance)
+        return self._tune(sample, kept, previous.suspects, anchor, free, stage)
 
     def _gather(
         self,
@@ -257,14 +264,18 @@ class ModalRegression(Method):
         suspects: Suspects,
         anchor: _Anchor,
         free: Indices,
-        tolerance: float,
+        stage: Stage,
     ) -> Tuned:
+        tolerance = stage.tolerance
         if isinstance(self.bandwidth, str):
             anchor = self._settle(sample.subset(kept), anchor, free, tolerance)
             assert anchor.scale is not None
             sample, scale = anchor.weigh(sample), anchor.scale
-            rule = bandwidths.narrow if self.bandwidth == "mode" else bandwidths.widen
-            loss, solution = rule(sample.subset(kept), anchor.beta, scale, free, tolerance)
+            arguments = sample.subset(kept), anchor.beta, scale, free, tolerance
+            if self.bandwidth == "mode":
+                loss, solution = bandwidths.narrow(*arguments)
+            else:
+                loss, solution = bandwidths.widen(*arguments, stage.slack)
         else:
             used, loss = sample.subset(kept), Modal(self.bandwidth)
             solution = solve(used, loss, anchor.beta, free, tolerance=tolerance)

@@ -10,12 +10,12 @@ from scipy import special
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.estimation.forward import grow, is_wide
-from modalnls.estimation.methods import LeastSquares, Method, Start, Tuned
+from modalnls.estimation.methods import FINAL, PILOT, ROUGH, LeastSquares, Method, Start, Tuned
 from modalnls.estimation.path import Path
 from modalnls.estimation.penalties import SCAD, Penalty
 from modalnls.estimation.sample import Sample
 from modalnls.estimation.selection import Dependence, Judge, prices
-from modalnls.estimation.solver import LOOSE, TIGHT, Solution, solve
+from modalnls.estimation.solver import Solution, solve
 from modalnls.estimation.start import UndefinedError
 from modalnls.estimation.terms import Support, Terms
 from modalnls.estimation.validation import assign_folds, cross_validate
@@ -84,18 +84,21 @@ def estimate(sample: Sample, terms: Terms, start: Start, settings: Settings) -> 
     support = frozenset(range(len(terms)))
     if wide:
         support = terms.closed(terms.nonzero(np.zeros(0) if start.exact is None else start.exact))
-    pilot = method.pilot(sample, start, terms.free(support), terms.size, LOOSE if wide else TIGHT)
+    stage = ROUGH if wide else PILOT if settings.penalty is not None and len(terms) else FINAL
+    pilot = method.pilot(sample, start, terms.free(support), terms.size, stage)
     if not np.isfinite(pilot.solution.loss):
         raise UndefinedError
     if wide:
         pilot = grow(sample, pilot, terms, start, method, prices("ebic", len(sample), terms, True))
-        pilot = method.retune(sample, start, pilot, pilot.beta, pilot.free)
+        pilot = method.retune(sample, start, pilot, pilot.beta, pilot.free, PILOT)
     if settings.penalty is None or not terms.focus:
         return select(sample, pilot, terms, start, settings)
     controls = _predictors_of_focus(pilot, terms, settings)
     if not controls <= terms.within(pilot.free):
         free = terms.free(terms.within(pilot.free) | controls)
-        pilot = method.retune(sample, start, pilot, pilot.beta, free)
+        pilot = method.retune(sample, start, pilot, pilot.beta, free, PILOT)
+    if len(controls) == len(terms):
+        pilot = method.retune(sample, start, pilot, pilot.beta, pilot.free, FINAL)
     result = select(sample, pilot, terms.without(controls), start, settings)
     return replace(result, controls=tuple(terms.names[term] for term in sorted(controls)))
 
@@ -142,7 +145,7 @@ def select(
         alpha, support, beta = judge.along(path)
         support, beta = judge.stepwise(support, beta)
     penalized = _penalized(path, alpha, pilot.beta, method)[0].beta
-    fit = _finish(method.retune(sample, start, pilot, beta, terms.free(support)), method)
+    fit = _finish(method.retune(sample, start, pilot, beta, terms.free(support), FINAL), method)
     before = terms.nonzero(penalized)
     added, dropped = (
         tuple(terms.names[term] for term in sorted(changed))

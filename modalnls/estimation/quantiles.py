@@ -7,11 +7,11 @@ from scipy import optimize, special
 
 from modalnls._typing import Floats, Indices
 from modalnls.estimation.losses import Loss, LossTerms
-from modalnls.estimation.methods import Method, Start, Tuned
+from modalnls.estimation.methods import Method, Stage, Start, Tuned
 from modalnls.estimation.mstep import Shrinkage
 from modalnls.estimation.sample import Sample
 from modalnls.estimation.scale import robust_scale
-from modalnls.estimation.solver import TIGHT, solve
+from modalnls.estimation.solver import solve
 from modalnls.estimation.start import rough_start, search_rows
 from modalnls.estimation.vertex import CheckProblem
 
@@ -110,14 +110,12 @@ class CompositeQuantiles(Method):
     weights: tuple[float, ...] | None
     adds_constant: bool = False
 
-    def pilot(
-        self, sample: Sample, start: Start, free: Indices, size: int, tolerance: float = TIGHT
-    ) -> Tuned:
+    def pilot(self, sample: Sample, start: Start, free: Indices, size: int, stage: Stage) -> Tuned:
         beta = start.exact
         if beta is None:
             few = sample.thinned(search_rows(len(free)))
             beta = rough_start(few, start.guesses(few, free, size), free)
-        return self._tune(sample, sample.clip(beta), free, tolerance)
+        return self._tune(sample, sample.clip(beta), free, stage.tolerance)
 
     def retune(
         self,
@@ -126,9 +124,9 @@ class CompositeQuantiles(Method):
         previous: Tuned,
         beta: Floats,
         free: Indices,
-        tolerance: float = TIGHT,
+        stage: Stage,
     ) -> Tuned:
-        return self._tune(sample, beta, free, tolerance)
+        return self._tune(sample, beta, free, stage.tolerance)
 
     def _tune(self, sample: Sample, beta: Floats, free: Indices, tolerance: float) -> Tuned:
         """Settle the fit under fixed weights first, so that the optimal ones cannot chase it."""

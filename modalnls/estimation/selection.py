@@ -18,7 +18,8 @@ from modalnls.estimation.solver import LOOSE, Solution, solve
 from modalnls.estimation.terms import Support, Terms
 
 # A term's own variance replaces the pooled one where they differ by this many standard errors.
-_OWN_VARIANCE_Z = 2.0
+_OWN_VARIANCE_Z = 2.5
+_LARGEST_SHARE = 0.05
 # Refits are spared where the quadratic forecast misses the price by this factor.
 _SAFETY = 4.0
 _MOST_ADDITIONS_TRIED = 4
@@ -124,22 +125,10 @@ class Judge:
 
     def _moves(self, support: Support, fit: Solution) -> Iterator[Support]:
         """Yield the supports that would be better, removals first."""
-        yield from (smaller for smaller, worth in self._removals(support, fit, 1) if worth < 1)
-        near_misses = []
-        for larger, worth in self._additions(support, fit):
-            if worth > 1:
-                yield larger
-            near_misses.append((larger, worth))
-        # A term that does not pay beside the others may still be better than one of them.
-        for larger, worth in near_misses:
-            for swapped, loss in self._removals(larger, self._refits[larger], worth):
-                if loss < worth and swapped != support:
-                    yield swapped
+        yield from self._removals(support, fit)
+        yield from self._additions(support, fit)
 
-    def _removals(
-        self, support: Support, fit: Solution, limit: float
-    ) -> Iterator[tuple[Support, float]]:
-        """Yield the support less each term that may be worth under `limit`, with that worth."""
+    def _removals(self, support: Support, fit: Solution) -> Iterator[Support]:
         removable = self.terms.removable(support)
         if not removable:
             return
@@ -158,15 +147,16 @@ class Judge:
             start = fit.beta.copy()
             start[free] -= inverse[:, group] @ pull
             start[free[group]] = 0.0
-            if worth > _SAFETY * limit:
+            if worth > _SAFETY:
                 # The forecast has no ceiling, but a bounded loss does where few rows decide.
                 if worth > _SAFETY**3 or not self.pilot.loss.has_newton:
                     return
                 rise = self.pilot.loss.terms(self.pilot.used.residuals(start)).rho.sum() - fit.loss
-                if self._worth(2 * factor * rise, frozenset([term])) > _SAFETY * limit:
+                if self._worth(2 * factor * rise, frozenset([term])) > _SAFETY:
                     continue
             rise = self._refit_again(support - {term}, start).loss - fit.loss
-            yield support - {term}, self._worth(2 * factor * rise, frozenset([term]))
+            if self._worth(2 * factor * rise, frozenset([term])) < 1:
+                yield support - {term}
 
     @cached_property
     def _pilot_worth(self) -> Floats:
@@ -176,13 +166,12 @@ class Judge:
         squares[free] = beta[free] ** 2 / invert(self.pilot.solution.expansion.gram).diagonal()
         return self.terms.totals(np.nan_to_num(squares)) * self.factor / self.prices
 
-    def _additions(self, support: Support, fit: Solution) -> Iterator[tuple[Support, float]]:
-        """Yield the support with each term that comes near to paying, and that term's worth."""
+    def _additions(self, support: Support, fit: Solution) -> Iterator[Support]:
         if len(support) == len(self.terms):
             return
         given = self.terms.free(support)
         scores = Moments.at(self.pilot, self.terms, given, fit.beta).forecast()[0]
-        # A score is blind to rows that this fit rejects; the pilot may know the term that they need.
+        # A score is blind to rows that this fit rejects; the pilot may know the term they need.
         hints = np.where(self._pilot_worth > 0.5, self._pilot_worth, 0.0)
         hints[list(support)] = 0.0
         forecasts = np.maximum(scores * self.factor / self.prices, hints)
@@ -198,24 +187,14 @@ class Judge:
             if self._worth(self.factor * fall, added) > 1 / _SAFETY:
                 group = np.flatnonzero(~np.isin(free, given))
                 factor = self._own_factors(wider.beta, free, [group])[0]
-                if (worth := self._worth(factor * fall, added)) > 0.5:
-                    yield larger, worth
-
-    @cached_property
-    def _df(self) -> float:
-        """The degrees of freedom of the variances: the clusters', or what heavy tails leave."""
-        if self.dependence is not None:
-            return self.dependence.df
-        _, psi, _, curvature = self.pilot.loss.terms(self.pilot.used.residuals(self.pilot.beta))
-        # The prices are made for normal errors, under which this variance is 2.
-        excess = np.var(psi**2 / np.mean(psi**2) - curvature / curvature.mean()) - 2
-        return max(2 * len(psi) / excess, 20.0) if excess > 0 else np.inf
+                if self._worth(factor * fall, added) > 1:
+                    yield larger
 
     def _worth(self, statistic: float, terms: Support) -> float:
-        """Return these terms' statistic over their price, as if the variance were known."""
-        if self._df < 1e5 and 0 < statistic < 1e3:
+        """Return these terms' chi-squared statistic over their price, allowing for few clusters."""
+        if self.dependence is not None and statistic > 0:
             width = self.terms.widths[list(terms)].sum()
-            tail = special.fdtrc(width, self._df, statistic / width)
+            tail = special.fdtrc(width, self.dependence.df, statistic / width)
             statistic = special.chdtri(width, max(tail, 1e-300))
         return float(statistic) / self._price(terms)
 
@@ -245,18 +224,17 @@ class Judge:
     ) -> float:
         """A term may rest on few rows, so its own variance counts only where it clearly differs."""
         share = np.einsum("ij,ij->i", influence, influence)
-        mass = share @ weight
-        if not mass > 0:
-            return self.factor
-        squares, slope = psi * psi, max(curvature.sum(), 0.05 * weight.sum()) / weight.sum()
-        own = (share @ squares) / max(share @ curvature, 0.3 * slope * mass)
-        ratio = own * slope * weight.sum() / squares.sum()
-        noise = np.std(squares / squares.mean() - curvature / (slope * weight.mean()))
-        noise *= np.sqrt((share * share) @ weight * weight.mean() / influence.shape[1]) / mass
-        noise = max(noise * np.sqrt(influence.shape[1]), 1e-12)
+        # One outlier in a row with leverage is no sign of a noisy group.
+        share = np.minimum(share / (share @ weight or 1.0), _LARGEST_SHARE)
+        share /= share @ weight or 1.0
+        squares = psi**2 / (psi @ psi) * weight.sum()
+        slopes = curvature / max(curvature.sum() / weight.sum(), 0.05)
+        ratio = (share @ squares) / max(share @ slopes, 0.3)
+        # Its standard error if the errors were alike in all rows.
+        noise = max(np.std(squares - slopes) * np.sqrt((share * weight) @ share), 1e-12)
         # Wilson and Hilferty's cube root makes a variance ratio nearly normal.
         z = 3 * (np.cbrt(ratio) - 1 + noise**2 / 9) / noise
-        if abs(z) <= _OWN_VARIANCE_Z:
+        if not abs(z) > _OWN_VARIANCE_Z:
             return self.factor
         # A variance that happens to be tiny must not let a term in.
         ratio = max(ratio, (ratio + 4 * noise**2) / (1 + 4 * noise**2))

@@ -10,7 +10,7 @@ from modalnls._typing import Floats, Indices, Mask
 from modalnls.estimation.directions import Candidate, Scan
 from modalnls.estimation.forward import grow
 from modalnls.estimation.losses import Modal
-from modalnls.estimation.methods import Start, Tuned
+from modalnls.estimation.methods import FINAL, PILOT, ROUGH, Start, Tuned
 from modalnls.estimation.procedure import Estimate, Settings, select
 from modalnls.estimation.sample import Sample, invert
 from modalnls.estimation.scale import m_scale
@@ -202,11 +202,11 @@ def _complete(
         raise ValueError(
             f"Too few rows: {len(sample)} are left for {len(free)} parameters, splines included."
         )
-    fit = method.pilot(replace(sample, g=g), start, free, g.size, LOOSE)
+    fit = method.pilot(replace(sample, g=g), start, free, g.size, ROUGH)
     for _ in range(3):
         fit = _choose_knots(fit, structure.knots)
         sample, terms = replace(sample, g=fit.sample.g), structure.terms(spline_of(fit))
-        fit = method.retune(sample, start, fit, fit.beta, terms.free(terms.within(fit.free)), LOOSE)
+        fit = method.retune(sample, start, fit, fit.beta, terms.free(terms.within(fit.free)), ROUGH)
         if len(fit.free) == terms.size:
             break
         size = len(fit.free)
@@ -215,8 +215,9 @@ def _complete(
         )
         if len(fit.free) == size:
             break
+    stage = FINAL if settings.penalty is None or not len(terms) else PILOT
     return select(
-        sample, method.retune(sample, start, fit, fit.beta, fit.free), terms, start, settings
+        sample, method.retune(sample, start, fit, fit.beta, fit.free, stage), terms, start, settings
     )
 
 

@@ -62,8 +62,10 @@ def test_the_spread_is_found_for_either_sign(sign):
 def test_known_weights_are_a_change_of_units():
     draw = designs.moderate(np.random.default_rng(4), errors="t(3)")
     root = np.random.default_rng(5).uniform(0.5, 2, 400)
-    weighted = PenalizedModalNLS(draw.y / root, draw.X / root[:, None], weights=root**2).fit()
-    assert_allclose(weighted.tvalues, draw.fit().tvalues, rtol=1e-3)
+    weighted = PenalizedModalNLS(draw.y / root, draw.X / root[:, None], weights=root**2).fit(
+        bandwidth=3
+    )
+    assert_allclose(weighted.tvalues, draw.fit(bandwidth=3).tvalues, rtol=1e-7)
 
 
 def test_the_mode_of_skewed_errors():

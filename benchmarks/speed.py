@@ -1,0 +1,224 @@
+"""Time and memory beside other tools, on the same data and with the same threads."""
+
+import time
+import tracemalloc
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import statsmodels.api as sm
+from numpy.random import Generator
+from scipy.optimize import least_squares
+
+from benchmarks import robustness, single_index
+from benchmarks.designs import ERRORS, Array, Draw, paper, sparse
+from benchmarks.runner import Runner
+from benchmarks.table import Row, failures, share
+from modalnls import PenalizedCQR, PenalizedModalNLS, linear
+
+Tool = Callable[[Any], Array]
+
+
+def _exponential(n: int, p: int, rng: Generator) -> Draw:
+    return paper(rng, n, p, "mixture")
+
+
+def _linear(n: int, p: int, rng: Generator) -> Draw:
+    X, beta = rng.normal(size=(n, p)), sparse(p, 1, 2 / 3, 0.5)
+    return Draw(X @ beta + ERRORS["mixture"](rng, n), X, linear, beta)
+
+
+def ours(draw: Draw, model: Any = PenalizedModalNLS) -> Array:
+    result = draw.fit(model)
+    result.conf_int()
+    return result.params
+
+
+def _g(X: Array, beta: Array) -> Array:
+    return np.exp(X @ beta)
+
+
+def _jacobian(X: Array, beta: Array) -> Array:
+    return _g(X, beta)[:, None] * X
+
+
+def by_callable(draw: Draw) -> Array:
+    return PenalizedModalNLS(draw.y, draw.X, _g, jac=_jacobian).fit().params
+
+
+def by_formula(draw: Draw) -> Array:
+    table = pd.DataFrame(draw.X, copy=False).add_prefix("x")
+    formula = f"y ~ exp({{xb: 0 + {' + '.join(table)}}})"
+    return PenalizedModalNLS.from_formula(formula, table.assign(y=draw.y)).fit().params.to_numpy()
+
+
+def scipy_fit(draw: Draw, exact: bool = False) -> Array:
+    jac = partial(_jacobian, draw.X) if exact else "2-point"
+    return least_squares(lambda b: _g(draw.X, b) - draw.y, 0 * draw.truth, jac, loss="cauchy").x
+
+
+def rlm(draw: Draw) -> Array:
+    return sm.RLM(draw.y, draw.X).fit().params
+
+
+def skglm_path(draw: Draw) -> Array:
+    """Huber's loss with SCAD on 30 values of alpha. It is credited with its path's best point."""
+    from skglm.datafits import Huber
+    from skglm.penalties import SCAD
+    from skglm.solvers import AndersonCD
+
+    top = np.abs(draw.X.T @ np.clip(draw.y, -1.345, 1.345)).max() / len(draw.y)
+    solver, alphas = AndersonCD(fit_intercept=False), top * np.geomspace(1, 0.01, 30)
+    path = solver.path(np.asfortranarray(draw.X), draw.y, Huber(1.345), SCAD(top, 3.7), alphas)[1].T
+    return path[((path - draw.truth) ** 2).sum(axis=1).argmin()]
+
+
+def _race(tools: list[tuple[Tool, Callable[[Generator], Any]]], repeats: int, seed: int) -> Array:
+    """Return the median seconds and error of each tool, taking turns after one warm-up each."""
+    records = []
+    for repeat in range(repeats + 1):
+        row = []
+        for tool, design in tools:
+            draw = design(np.random.default_rng([seed, repeat]))
+            began = time.perf_counter()
+            estimate = tool(draw)
+            truth = getattr(draw, "truth", getattr(draw, "beta", None))
+            row.append((time.perf_counter() - began, np.linalg.norm(estimate - truth)))
+        records.append(row)
+    return np.median(records[1:], axis=0)
+
+
+def _peak(tool: Tool, draw: Any) -> float:
+    """The most memory that the tool holds at once beyond the data, in sizes of X."""
+    tracemalloc.start()
+    tool(draw)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / draw.X.nbytes
+
+
+def timings(runner: Runner) -> list[Row]:
+    """Default fits under mixture errors. Medians; the error is the distance from the truth."""
+    small, large = partial(_exponential, 400, 12), partial(_exponential, 100_000, 50)
+    flat = partial(_linear, 20_000, 100)
+    races: list[tuple[str, Tool, Any, str, Tool, Any, int]] = [
+        ("expmodel, 400 x 12", ours, small, "scipy, differences", scipy_fit, small, 101),
+        (
+            "expmodel, 100,000 x 50",
+            ours,
+            large,
+            "scipy, exact Jacobian",
+            partial(scipy_fit, exact=True),
+            large,
+            5,
+        ),
+        ("linear, 20,000 x 100", ours, flat, "skglm's path", skglm_path, flat, 5),
+        ("linear, 20,000 x 100", ours, flat, "statsmodels' RLM", rlm, flat, 3),
+        (
+            "expmodel, 1,000,000 x 50",
+            ours,
+            partial(_exponential, 1_000_000, 50),
+            "ours, 100,000 x 50",
+            ours,
+            large,
+            3,
+        ),
+        ("formula, 100,000 x 50", by_formula, large, "ours, built-in", ours, large, 5),
+        ("callable, 100,000 x 50", by_callable, large, "ours, built-in", ours, large, 5),
+        (
+            "expmodel, 200 x 1000",
+            ours,
+            partial(_exponential, 200, 1000),
+            "ours, 400 x 12",
+            ours,
+            small,
+            21,
+        ),
+        (
+            "PenalizedCQR, 400 x 12",
+            partial(ours, model=PenalizedCQR),
+            small,
+            "ours, 400 x 12",
+            ours,
+            small,
+            21,
+        ),
+        (
+            "PenalizedSIVC, 400 x 20",
+            lambda d: d.fit().params,
+            single_index.draw,
+            "ours, 400 x 12",
+            ours,
+            small,
+            21,
+        ),
+    ]
+    rows = []
+    for work, tool, design, beside, peer, its_design, repeats in races:
+        (seconds, error), (theirs, its_error) = _race(
+            [(tool, design), (peer, its_design)], runner.draws or repeats, runner.seed
+        )
+        memory = [
+            _peak(t, d(np.random.default_rng(runner.seed)))
+            for t, d in ((tool, design), (peer, its_design))
+        ]
+        rows.append(
+            {
+                "work": work,
+                "beside": beside,
+                "time ratio": f"{seconds / theirs:.2f}",
+                "seconds": f"{seconds:.3f} / {theirs:.3f}",
+                "error": f"{error:.4f} / {its_error:.4f}",
+                "memory / X": "{:.1f} / {:.1f}".format(*memory),
+            }
+        )
+    return rows
+
+
+def _placed(design: robustness.Design, place: str, rng: Generator) -> dict[str, float]:
+    draw = design(rng)
+    n = len(draw.y)
+    order = {"first": np.arange(n), "last": np.arange(n)[::-1], "scattered": rng.permutation(n)}
+    draw = replace(draw, y=draw.y[order[place]], X=draw.X[order[place]])
+    return draw.score(draw.fit())
+
+
+def large_contaminated(runner: Runner) -> list[Row]:
+    """100,000 x 50, 5 draws: the share with every coefficient within 0.25, and the worst miss."""
+    rows = []
+    for name, design, part in [
+        ("vertical", robustness.vertical, 0.4),
+        ("leverage", robustness.leverage, 0.1),
+        ("leverage", robustness.leverage, 0.2),
+        ("false signal", robustness.false_signal, 0.3),
+    ]:
+        row = {"contamination": f"{name}, {part:.0%}"}
+        for place in ("first", "last", "scattered"):
+            trial = partial(_placed, partial(design, part=part, n=100_000, p=50), place)
+            results = runner.run(f"large {name} {part} {place}", trial, 5)
+            row[f"bad rows {place}"] = (
+                f"{share(results['worst'] < 0.25)} ({results['worst'].max():.3f})"
+            )
+        rows.append(row)
+    return rows
+
+
+def _wide(n: int, p: int, rng: Generator) -> dict[str, float]:
+    draw = _exponential(n, p, rng)
+    return draw.score(draw.fit())
+
+
+def wide(runner: Runner) -> list[Row]:
+    """expmodel under mixture errors, 100 draws."""
+    rows = []
+    for n, p in [(200, 100), (200, 200), (200, 1000), (100, 1000)]:
+        results = runner.run(f"wide {n} {p}", partial(_wide, n, p), 100)
+        exact = share(results["noise"] + results["IC"] == 0)
+        rows.append({"n": str(n), "p": str(p), "exact support": exact, "failed": failures(results)})
+    return rows
+
+
+TABLES = [timings, large_contaminated, wide]
