@@ -22,6 +22,9 @@ from modalnls.data.dataset import (
 )
 from modalnls.exceptions import listing
 
+# Results compute some things on demand, so they keep their own X unless memory forbids.
+_LARGEST_COPY = 10_000_000
+
 
 def is_pandas(values: Any) -> bool:
     """Say whether `values` carries an index."""
@@ -29,7 +32,7 @@ def is_pandas(values: Any) -> bool:
 
 
 def read_arrays(endog: Any, exog: Any, weights: Any, missing: str, name: str = "exog") -> Dataset:
-    """Check and convert `endog` and `exog`. A float64 `exog` with no gaps is not copied."""
+    """Check and convert `endog` and `exog`. A large float64 `exog` is not copied."""
     response = as_series(endog, "endog")
     table = as_table(exog, name)
     if len(response) != len(table):
@@ -52,6 +55,8 @@ def read_arrays(endog: Any, exog: Any, weights: Any, missing: str, name: str = "
     rows = Rows(index, usable_rows(index, gaps, precision, missing), labelled, source)
     if not rows.used.all():
         y, X = y[rows.used], X[rows.used]
+    elif X.size <= _LARGEST_COPY:
+        X = X.copy()
     require_finite(y, [str(response.name)], rows.labels)
     require_finite(X, columns, rows.labels)
     if not named:

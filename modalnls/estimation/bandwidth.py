@@ -3,8 +3,9 @@
 import numpy as np
 
 from modalnls._typing import Floats, Indices
+from modalnls.estimation.algebra import median
 from modalnls.estimation.losses import Loss, Modal
-from modalnls.estimation.sample import Sample, median
+from modalnls.estimation.sample import MANY_ROWS, Sample
 from modalnls.estimation.scale import residual_sizes
 from modalnls.estimation.solver import Solution, solve
 
@@ -17,6 +18,8 @@ _FAR, _NEAR = 4.0, 2.5
 def corrected_residuals(sample: Sample, loss: Loss, beta: Floats, free: Indices) -> Floats:
     """Return the residuals, enlarged by what each row's own pull has taken from it."""
     residuals = sample.residuals(beta)
+    if len(sample) > max(MANY_ROWS, 50 * len(free)):
+        return residuals / np.sqrt(1 - len(free) / len(sample))
     weight = loss.terms(residuals).weight
     leverage = weight * sample.reach(beta, free, weight)
     return residuals / np.sqrt(np.maximum(1 - leverage, 0.01))
@@ -24,12 +27,12 @@ def corrected_residuals(sample: Sample, loss: Loss, beta: Floats, free: Indices)
 
 def relative_variance(residuals: Floats, bandwidths: Floats) -> Floats:
     """The paper's (2.10), mean(psi**2) / mean(psi')**2, at each bandwidth."""
-    curve = np.full(len(bandwidths), np.inf)
-    for position, bandwidth in enumerate(bandwidths):
-        _, psi, _, curvature = Modal(float(bandwidth)).terms(residuals)
-        if (total := curvature.sum()) > 0:
-            curve[position] = len(psi) * (psi @ psi) / total**2
-    return curve
+    squares = np.minimum((residuals / bandwidths[:, None]) ** 2, 100.0)
+    weights = np.exp(-0.5 * squares)
+    pulls = squares * weights
+    slope = weights.sum(axis=1) - pulls.sum(axis=1)
+    variance = len(residuals) * bandwidths**2 * np.einsum("ij,ij->i", pulls, weights)
+    return np.where(slope > 0, variance / slope**2, np.inf)
 
 
 def widen(
@@ -40,9 +43,13 @@ def widen(
     A wider one is preferred if its variance is within `slack` / sqrt(n) of the least.
     """
     residuals = corrected_residuals(sample, Modal(MULTIPLES[0] * scale), beta, free)
+    far = np.abs(residuals) > _FAR * scale
+    if len(residuals) > 2 * MANY_ROWS:
+        residuals = np.sort(residuals)[
+            len(residuals) // MANY_ROWS // 2 :: len(residuals) // MANY_ROWS
+        ]
     curve = relative_variance(residuals, MULTIPLES * scale)
     best = int(np.flatnonzero(curve <= curve.min() * (1 + slack / len(sample) ** 0.5))[-1])
-    far = np.abs(sample.residuals(beta)) > _FAR * scale
     allowed = max(2, 0.03 * len(sample))
     for multiple in MULTIPLES[best::-1]:
         loss = Modal(float(multiple * scale))

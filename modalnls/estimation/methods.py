@@ -20,7 +20,7 @@ from modalnls.estimation.solver import LOOSE, TIGHT, Solution, solve
 from modalnls.estimation.spread import Spread, change, choose_spread, spread_varies, update_spread
 from modalnls.estimation.start import least_squares_start, robust_start, rough_start, search_rows
 
-# The spread's form is chosen on this many rows; its exponent is then fitted on all.
+# The spread is tested, and its form chosen, on this many rows; its exponent is then fitted on all.
 _SPREAD_ROWS = 5000
 _SPREAD_ROWS_PER_PARAMETER = 5
 
@@ -243,6 +243,7 @@ class ModalRegression(Method):
     ) -> Spread | None:
         if self.spread == "constant" or not isinstance(self.bandwidth, str):
             return None
+        sample = sample.thinned(_SPREAD_ROWS)
         fitted, residuals = sample.fitted(beta), sample.residuals(beta)
         scale = scale or robust_scale(sample, residuals, len(free), tolerance=0.01)
         if scale <= sample.resolution:
@@ -254,8 +255,7 @@ class ModalRegression(Method):
             and spread_varies(fitted, _corrected(sample, beta, scale, free), scale)
         ):
             return None
-        few = sample.thinned(_SPREAD_ROWS)
-        return choose_spread(few, few.fitted(beta), len(free))
+        return choose_spread(sample, fitted, len(free))
 
     def _tune(
         self,

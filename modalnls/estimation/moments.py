@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from modalnls._typing import Floats, Indices
+from modalnls.estimation.algebra import solve_gram
 from modalnls.estimation.methods import Tuned
-from modalnls.estimation.sample import solve_gram
 from modalnls.estimation.terms import Terms
 
 

@@ -12,8 +12,8 @@ from functools import cached_property
 import numpy as np
 
 from modalnls._typing import Floats, Mask
+from modalnls.estimation.algebra import solve_definite, solve_gram
 from modalnls.estimation.penalties import Penalty
-from modalnls.estimation.sample import solve_definite, solve_gram
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,11 @@ class _Model:
         return ((point <= lower) & (direction < 0)) | ((point >= upper) & (direction > 0))
 
     def admit(self, shrinkage: Shrinkage) -> Floats:
-        """Move the zero terms whose score exceeds their threshold a little way off zero."""
+        """Drop the terms that clearly belong at zero, or else move off it those that do not."""
         members, sizes = shrinkage.members, shrinkage.sizes(self.origin)
+        threshold = shrinkage.weight * shrinkage.penalty.derivative(sizes, shrinkage.levels)
+        if (pruned := self._pruned(shrinkage, threshold)) is not None:
+            return pruned
         if sizes.all():
             return self.origin
         score = self.score
@@ -105,7 +108,6 @@ class _Model:
         if self.bounds is not None:
             direction[self.blocked(self.origin, direction)] = 0.0
         length = shrinkage.sizes(direction)
-        threshold = shrinkage.weight * shrinkage.penalty.derivative(sizes, shrinkage.levels)
         gain = members @ (score * direction) - threshold * length
         entering = (sizes == 0) & (gain > 1e-12 * threshold * length)
         if not entering.any():
@@ -117,6 +119,17 @@ class _Model:
             return self.origin
         point = self.origin + direction * (share[entering] @ gain[entering] / bend)
         return point if self.bounds is None else np.clip(point, *self.bounds)
+
+    def _pruned(self, shrinkage: Shrinkage, slopes: Floats) -> Floats | None:
+        """Zero at once every lone parameter that would go there if it alone could move."""
+        if shrinkage.grouped or self.bounds is not None:
+            return None
+        reach = slopes @ shrinkage.members * np.sqrt(shrinkage.metric.diagonal())
+        leaving = np.abs(self.score + self.gram.diagonal() * self.origin) < reach
+        if not self.origin[leaving].any():
+            return None
+        point = np.where(leaving, 0.0, self.origin)
+        return point if self.value(point) < shrinkage.value(self.origin) else None
 
     def descend(self, point: Floats) -> tuple[Floats, bool]:
         """Take one Newton step on the active set; say whether it was taken in full."""

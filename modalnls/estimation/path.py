@@ -1,23 +1,26 @@
 """The penalized solutions, from the pilot fit up to the empty model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from modalnls._typing import Floats, Indices
+from modalnls.estimation.algebra import invert, solve_gram
 from modalnls.estimation.methods import Tuned
 from modalnls.estimation.moments import Moments
 from modalnls.estimation.mstep import Shrinkage
 from modalnls.estimation.penalties import Penalty
-from modalnls.estimation.sample import Expansion, Sample, invert, solve_gram
+from modalnls.estimation.sample import MANY_ROWS, Expansion, Quadratic, Sample
 from modalnls.estimation.solver import TIGHT, Solution, solve
 from modalnls.estimation.terms import Support, Terms
 
 # The grid starts where a term with this t-value vanishes, and rises by this factor a step.
-_FIRST_T, _RATIO = 0.5, 1.25
-_MOST_STEPS = 40
+_FIRST_T, _RATIO = 0.5, 1.2
+_MOST_STEPS = 50
+# Selection skips the first values, below which no criterion drops a term, and every second one.
+_SKIPPED = 3
 # Along the path only the zeros matter, so the solver stops this many standard errors short.
 _TOLERANCE = 0.1
 _MOST_ADMITTED = 20
@@ -35,7 +38,6 @@ class Path:
     penalty: Penalty
     standardize: bool
     working: Support
-    _done: list[Solution] = field(default_factory=list, init=False, repr=False)
 
     @cached_property
     def free(self) -> Indices:
@@ -101,14 +103,37 @@ class Path:
         ratio = max(_RATIO, (high / low) ** (1 / _MOST_STEPS))
         return low * ratio ** np.arange(5 * _MOST_STEPS)
 
+    @cached_property
+    def rough_rows(self) -> Sample:
+        """What selection's walk along the path is computed on."""
+        rows = self.pilot.used
+        if len(rows) <= MANY_ROWS or len(self.free) != len(self.pilot.free):
+            return rows
+        gram, mass, curvature = self._gram
+        origin = self.pilot.solution.expansion._replace(
+            gram=gram * (curvature / mass), newton=False
+        )
+        return Quadratic(
+            rows.g, rows.y[:0], rows.X, rows.precision, rows.bounds, origin=origin, wide=self.free
+        )
+
+    def exact(self) -> Iterator[tuple[float, Solution]]:
+        """Yield every alpha of the grid with its solution, until no term is left to drop."""
+        path, beta = self, self.pilot.beta
+        for alpha in self.grid.tolist():
+            path, solution = path.solve_fully(alpha, beta)
+            yield alpha, solution
+            beta = solution.beta
+            if self.terms.nonzero(beta) <= self.terms.required:
+                return
+
     def __iter__(self) -> Iterator[tuple[float, Solution]]:
-        """Yield each alpha with a rough solution, until no term is left to drop."""
+        """Yield a coarser grid with rough solutions, until no term is left to drop."""
         start: Floats | Expansion = self.pilot.beta
-        for position, alpha in enumerate(self.grid.tolist()):
-            if position == len(self._done):
-                self._done.append(self.solve(alpha, start, tolerance=_TOLERANCE))
-            yield alpha, self._done[position]
-            start = self._done[position].expansion
+        for alpha in self.grid[_SKIPPED::2].tolist():
+            solution = self.solve(alpha, start, self.rough_rows, tolerance=_TOLERANCE)
+            yield alpha, solution
+            start = solution.expansion
             if self.terms.nonzero(start.beta) <= self.terms.required:
                 return
 
@@ -121,7 +146,10 @@ class Path:
         tolerance: float = TIGHT,
     ) -> Solution:
         """Solve on the working set."""
-        sample, shrinkage = sample or self.pilot.used, self.shrinkage(alpha, exempt)
+        sample, shrinkage = (
+            self.pilot.used if sample is None else sample,
+            self.shrinkage(alpha, exempt),
+        )
         return solve(
             sample, self.pilot.loss, start, self.free, shrinkage, tolerance=tolerance, warm=True
         )
@@ -134,7 +162,7 @@ class Path:
         exempt: Support = frozenset(),
     ) -> tuple["Path", Solution]:
         """Solve, widening the working set until no other term's score asks to be let in."""
-        path, sample = self, sample or self.pilot.used
+        path, sample = self, self.pilot.used if sample is None else sample
         while True:
             solution = path.solve(alpha, beta, sample, exempt)
             beta, levels = solution.beta, path._entry_levels(solution.beta, sample)

@@ -47,6 +47,14 @@ class Trace(NamedTuple):
     converged: Mask
 
 
+class Penalized(NamedTuple):
+    """The penalized solution at the chosen alpha, and the terms that the last search changed."""
+
+    beta: Floats
+    added: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Estimate:
     """What estimation hands to inference.
@@ -55,26 +63,22 @@ class Estimate:
     ----------
     fit : Tuned
         The reported fit; its `free` are the selected parameters.
-    penalized : ndarray
-        The penalized solution at `alpha`.
     shrunk : ndarray of bool
         The reported parameters that the penalty still pulls on.
     controls : tuple of str
         The terms that were kept because they predict a term in focus.
     pilot : Tuned or None
         The fit before selection, if there was any.
-    trace : callable
-        Completes the path; selection stops as soon as it can.
+    trace, penalized : callable or None
+        These compute what selection did not need exactly: the whole path, and its chosen point.
     """
 
     fit: Tuned
-    penalized: Floats
     shrunk: Mask
     alpha: float = 0.0
-    added: tuple[str, ...] = ()
-    dropped: tuple[str, ...] = ()
     controls: tuple[str, ...] = ()
     trace: Callable[[], Trace] | None = field(default=None, repr=False)
+    penalized: Callable[[], Penalized] | None = field(default=None, repr=False)
     pilot: Tuned | None = field(default=None, repr=False)
 
 
@@ -126,42 +130,47 @@ def select(
     """Go from a pilot fit to the final one."""
     method, unshrunk = settings.method, np.zeros(terms.size, dtype=bool)
     if settings.penalty is None or not len(terms):
-        fit = _finish(pilot, method)
-        return Estimate(fit, fit.beta, unshrunk)
+        return Estimate(_finish(pilot, method), unshrunk)
     path = Path(pilot, terms, settings.penalty, settings.standardize, terms.within(pilot.free))
     cost = prices(settings.criterion, len(sample), terms, is_wide(len(sample), terms))
     judge = Judge(pilot, terms, cost, settings.dependence)
-    trace = partial(_trace, path, judge, None)
+    trace = partial(_trace, path, judge)
     if settings.alpha is not None:
         beta = pilot.beta if start.exact is None else start.exact
         fit, shrunk = _penalized(path, settings.alpha, beta, method)
-        return Estimate(fit, fit.beta, shrunk, settings.alpha, trace=trace, pilot=pilot)
+        return Estimate(fit, shrunk, settings.alpha, trace=trace, pilot=pilot)
     if settings.criterion == "cv":
-        position, losses = cross_validate(path, assign_folds(pilot, settings.units))
-        alpha, solution = list(path)[position]
-        support = terms.closed(terms.nonzero(solution.beta))
-        beta, trace = judge.refit(support, solution.beta).beta, partial(_trace, path, judge, losses)
+        alphas, params, _, converged = trace()
+        position, losses = cross_validate(
+            path, alphas.tolist(), assign_folds(pilot, settings.units)
+        )
+        alpha, support = float(alphas[position]), terms.closed(terms.nonzero(params[position]))
+        beta = judge.refit(support, params[position]).beta
+        trace = partial(Trace, alphas, params, losses, converged)
     else:
         alpha, support, beta = judge.along(path)
         support, beta = judge.stepwise(support, beta)
-    penalized = _penalized(path, alpha, pilot.beta, method)[0].beta
     fit = _finish(method.retune(sample, start, pilot, beta, terms.free(support), FINAL), method)
-    before = terms.nonzero(penalized)
-    added, dropped = (
-        tuple(terms.names[term] for term in sorted(changed))
-        for changed in (support - before, before - support)
+    return Estimate(
+        fit, unshrunk, alpha, (), trace, partial(_beside, path, alpha, support, method), pilot
     )
-    return Estimate(fit, penalized, unshrunk, alpha, added, dropped, (), trace, pilot)
+
+
+def _beside(path: Path, alpha: float, support: Support, method: Method) -> Penalized:
+    """Solve at the chosen alpha, and compare its terms with the `support` that was reported."""
+    with np.errstate(all="ignore"):
+        beta = _penalized(path, alpha, path.pilot.beta, method)[0].beta
+    before = path.terms.nonzero(beta)
+    changes = (support - before, before - support)
+    added, dropped = (tuple(path.terms.names[term] for term in sorted(c)) for c in changes)
+    return Penalized(beta, added, dropped)
 
 
 def _penalized(path: Path, alpha: float, beta: Floats, method: Method) -> tuple[Tuned, Mask]:
     """Solve at `alpha` exactly, and mark the parameters that are still shrunk."""
     terms, exempt = path.terms, Support()
-    path = (
-        replace(path, working=path.working | extra)
-        if (extra := terms.nonzero(beta) - path.working)
-        else path
-    )
+    if extra := terms.nonzero(beta) - path.working:
+        path = replace(path, working=path.working | extra)
     while True:
         path, solution = path.solve_fully(alpha, beta, exempt=exempt)
         beta, nonzero = solution.beta, terms.nonzero(solution.beta)
@@ -201,12 +210,10 @@ def _on_all_rows(fit: Tuned, solution: Solution, method: Method) -> Tuned:
     return fit
 
 
-def _trace(path: Path, judge: Judge, criterion: Floats | None) -> Trace:
+def _trace(path: Path, judge: Judge) -> Trace:
     with np.errstate(all="ignore"):
-        alphas, rough = zip(*path, strict=True)
-        exact = [path.solve_fully(a, point.beta)[1] for a, point in zip(alphas, rough, strict=True)]
-        params = np.array([solution.beta for solution in exact])
-        if criterion is None:
-            supports = [path.terms.closed(path.terms.nonzero(beta)) for beta in params]
-            criterion = np.array(list(map(judge.criterion, supports, params)))
-    return Trace(np.array(alphas), params, criterion, np.array([s.converged for s in exact]))
+        alphas, solutions = zip(*path.exact(), strict=True)
+        params = np.array([solution.beta for solution in solutions])
+        supports = [path.terms.closed(path.terms.nonzero(beta)) for beta in params]
+        criterion = np.array(list(map(judge.criterion, supports, params)))
+    return Trace(np.array(alphas), params, criterion, np.array([s.converged for s in solutions]))

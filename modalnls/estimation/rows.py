@@ -26,7 +26,9 @@ def prediction_errors(
     """Return the residuals in scales, the same allowing for the fit's variance, and the weights."""
     residuals = sample.residuals(beta) / scale
     weight = Modal(2.0).terms(residuals).weight * kept
-    reach = np.minimum(sample.reach(beta, free, weight), _MOST_REACH)
+    reach, doubtful = np.zeros(len(weight)), np.abs(residuals) > _CLUMP_CUTOFF
+    if doubtful.any():
+        reach[doubtful] = np.minimum(sample.reach(beta, free, weight, doubtful), _MOST_REACH)
     return residuals, residuals / np.sqrt(1 + (1 - weight) * reach), weight
 
 

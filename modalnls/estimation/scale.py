@@ -3,7 +3,8 @@
 import numpy as np
 
 from modalnls._typing import Floats
-from modalnls.estimation.sample import Sample, median
+from modalnls.estimation.algebra import median
+from modalnls.estimation.sample import Sample
 
 #: At this bandwidth, in scales, the modal loss is an S-estimator with 50% breakdown.
 S_BANDWIDTH = 3**-0.5

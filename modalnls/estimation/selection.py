@@ -1,7 +1,7 @@
 """Choosing the support: a criterion along the path, then one term at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -9,11 +9,12 @@ import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats, Indices
+from modalnls.estimation.algebra import invert, solve_gram
 from modalnls.estimation.bandwidth import corrected_residuals
 from modalnls.estimation.methods import Tuned
 from modalnls.estimation.moments import Moments
 from modalnls.estimation.path import Path
-from modalnls.estimation.sample import invert, solve_gram
+from modalnls.estimation.sample import MANY_ROWS, Sample
 from modalnls.estimation.solver import LOOSE, Solution, solve
 from modalnls.estimation.terms import Support, Terms
 
@@ -22,6 +23,8 @@ _OWN_VARIANCE_Z = 2.5
 _LARGEST_SHARE = 0.05
 # Refits are spared where the quadratic forecast misses the price by this factor.
 _SAFETY = 4.0
+# A term is tried if its forecast reaches this share of its price: on few rows, and on many.
+_NEAR_MISS = 0.35, 0.6
 _MOST_ADDITIONS_TRIED = 4
 
 
@@ -64,6 +67,7 @@ class Judge:
     terms: Terms
     prices: Floats
     dependence: Dependence | None = None
+    stand_in: Sample | None = None
     _refits: dict[Support, Solution] = field(default_factory=dict, repr=False)
 
     @cached_property
@@ -80,7 +84,8 @@ class Judge:
             free = self.terms.free(support)
             beta = np.zeros_like(start)
             beta[free] = start[free]
-            sample, loss = self.pilot.used, self.pilot.loss
+            sample = self.pilot.used if self.stand_in is None else self.stand_in
+            loss = self.pilot.loss
             self._refits[support] = solve(
                 sample, loss, beta, free, tolerance=LOOSE, max_iterations=200, warm=True
             )
@@ -100,17 +105,32 @@ class Judge:
 
     def along(self, path: Path) -> tuple[float, Support, Floats]:
         """Return the best alpha, with its support and refit."""
+        judge = self
+        if path.rough_rows is not self.pilot.used:
+            judge = replace(self, stand_in=path.rough_rows, _refits={})
+            vars(judge)["factor"] = self.factor
         best: tuple[float, float, Support, Floats] | None = None
         for alpha, solution in path:
             support = self.terms.closed(self.terms.nonzero(solution.beta))
-            value = self.criterion(support, solution.beta)
+            value = judge.criterion(support, solution.beta)
             if best is None or value < best[0]:
-                best = value, alpha, support, self.refit(support, solution.beta).beta
+                best = value, alpha, support, judge.refit(support, solution.beta).beta
             # Not even dropping every remaining term for free could make up for this misfit.
-            if value - self._price(support) > best[0]:
+            if value - self._price(support) > best[0] or judge._is_settled(support):
                 break
         assert best is not None
         return best[1:]
+
+    def _is_settled(self, support: Support) -> bool:
+        """Say whether every term is so clearly needed that no larger alpha can do better."""
+        free, fit = self.terms.free(support), self._refits[support]
+        return bool((self._wald_worth(fit, free)[list(support)] > _SAFETY).all())
+
+    def _wald_worth(self, fit: Solution, free: Indices) -> Floats:
+        """Each term's squared t-values, over its price."""
+        squares = np.zeros(len(fit.beta))
+        squares[free] = fit.beta[free] ** 2 / invert(fit.expansion.gram).diagonal()
+        return self.terms.totals(np.nan_to_num(squares)) * self.factor / self.prices
 
     def stepwise(self, support: Support, beta: Floats) -> tuple[Support, Floats]:
         """Drop or add one term at a time, each judged by its own variance."""
@@ -160,11 +180,7 @@ class Judge:
 
     @cached_property
     def _pilot_worth(self) -> Floats:
-        """Each term's Wald statistic in the pilot, over its price."""
-        free, beta = self.pilot.free, self.pilot.beta
-        squares = np.zeros(len(beta))
-        squares[free] = beta[free] ** 2 / invert(self.pilot.solution.expansion.gram).diagonal()
-        return self.terms.totals(np.nan_to_num(squares)) * self.factor / self.prices
+        return self._wald_worth(self.pilot.solution, self.pilot.free)
 
     def _additions(self, support: Support, fit: Solution) -> Iterator[Support]:
         if len(support) == len(self.terms):
@@ -178,13 +194,16 @@ class Judge:
         for term in np.argsort(-forecasts)[:_MOST_ADDITIONS_TRIED].tolist():
             larger = self.terms.closed(support | {term})
             free, added = self.terms.free(larger), larger - support
-            if not forecasts[term] > 1 / _SAFETY or len(free) >= len(self.pilot.used) - 1:
+            if (
+                not forecasts[term] > _NEAR_MISS[len(self.pilot.used) > MANY_ROWS]
+                or len(free) >= len(self.pilot.used) - 1
+            ):
                 return
             wider = self._refit_again(larger, fit.beta)
             if hints[term]:
                 wider = self._refit_again(larger, self.pilot.beta)
             fall = 2 * (fit.loss - wider.loss)
-            if self._worth(self.factor * fall, added) > 1 / _SAFETY:
+            if self._worth(self.factor * fall, added) > _NEAR_MISS[0]:
                 group = np.flatnonzero(~np.isin(free, given))
                 factor = self._own_factors(wider.beta, free, [group])[0]
                 if self._worth(factor * fall, added) > 1:

@@ -7,12 +7,13 @@ import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats, Indices, Mask
+from modalnls.estimation.algebra import invert
 from modalnls.estimation.directions import Candidate, Scan
 from modalnls.estimation.forward import grow
 from modalnls.estimation.losses import Modal
 from modalnls.estimation.methods import FINAL, PILOT, ROUGH, Start, Tuned
 from modalnls.estimation.procedure import Estimate, Settings, select
-from modalnls.estimation.sample import Sample, invert
+from modalnls.estimation.sample import Sample
 from modalnls.estimation.scale import m_scale
 from modalnls.estimation.screen import screen
 from modalnls.estimation.selection import calibration, prices

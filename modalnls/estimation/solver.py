@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from modalnls._typing import Floats, Indices
+from modalnls.estimation.algebra import is_definite
 from modalnls.estimation.losses import Loss
 from modalnls.estimation.mstep import Shrinkage, m_step
-from modalnls.estimation.sample import Expansion, Sample, solve_definite
+from modalnls.estimation.sample import Expansion, Sample
 
 #: Tolerances on the distance to the optimum, in standard errors: for what is reported, and for
 #: fits that only steer a search.
@@ -25,6 +26,8 @@ _ROUNDING = (16 * float(np.finfo(float).eps)) ** 2
 _STALLED = 1e-4
 # Newton steps begin once MEM's steps are shorter than this many standard errors.
 _NEWTON_RANGE = 2.0
+# On many rows, a Gram matrix is reused once steps move the fit by less than this many scales.
+_REUSE_RANGE = 0.5
 # Slow progress for this long means a curved valley, which two-leg steps follow far better.
 _VALLEY_AFTER = 8
 
@@ -82,11 +85,10 @@ class _Walk:
     shrinkage: Shrinkage | None
 
     def expand(self, beta: Floats, newton: bool) -> Expansion:
-        if newton and self.loss.has_newton:
-            here = self.sample.expand(self.loss, beta, self.free, True)
-            if here.loss == np.inf or solve_definite(here.gram, here.score) is not None:
-                return here
-        return self.sample.expand(self.loss, beta, self.free, False)
+        here = self.sample.expand(self.loss, beta, self.free, newton)
+        if here.newton and here.loss < np.inf and not is_definite(here.gram):
+            return self.sample.expand(self.loss, beta, self.free, False)
+        return here
 
     def propose(self, here: Expansion, damping: Floats | None) -> tuple[Floats, float]:
         """Return the M-step's point, and the squared length of the step in the Gram metric."""
@@ -141,7 +143,9 @@ class _Walk:
         # Damping follows the most that each parameter has mattered, so that one whose derivative
         # fades is not flung onto a plateau.
         influence = np.abs(here.gram.diagonal())
-        iteration = 0
+        iteration, stale = 0, False
+        reused = self.sample.reuses_gram(self.free)
+        newton_range = _REUSE_RANGE**2 * len(self.sample) if reused else _NEWTON_RANGE**2
         for iteration in range(max_iterations):
             beta, length = self.propose(here, damping * influence if damping else None)
             if self.is_optimal(here, beta, length, tolerance) and (
@@ -161,8 +165,8 @@ class _Walk:
                 continue
             if failures > 30:
                 break
-            near = length < _NEWTON_RANGE**2 * here.variance and not failures
-            there = self.expand(beta, near or (here.newton and not failures))
+            near = here.newton or length < newton_range * here.variance
+            there = self.expand(beta, near and not failures and not stale)
             gain = self.gain(here, there, length)
             if -np.inf < gain < 0.5 and iteration > _VALLEY_AFTER:
                 # Heavier damping turns the second leg across the valley, back to its floor.
@@ -171,6 +175,7 @@ class _Walk:
                 if beyond.loss + self.penalty(second) < there.loss + self.penalty(beta):
                     fall = here.loss + self.penalty(here.beta) - beyond.loss - self.penalty(second)
                     there, gain = beyond, max(gain, fall / length)
+            stale = reused and here.newton and not 0.7 < gain < 1.3
             if gain > 1e-4:
                 here, growth, failures = there, 4.0, 0
                 influence = np.maximum(0.5 * influence, here.gram.diagonal())

@@ -6,7 +6,8 @@ import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats
-from modalnls.estimation.sample import Sample, median
+from modalnls.estimation.algebra import median
+from modalnls.estimation.sample import Sample
 from modalnls.estimation.scale import inlier_share, robust_scale
 
 _SIGNIFICANCE = 0.001

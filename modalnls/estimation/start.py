@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from modalnls._typing import Floats, Indices
+from modalnls.estimation.algebra import median
 from modalnls.estimation.losses import Loss, Modal, SmoothAbsolute, Squared
-from modalnls.estimation.sample import Sample, median
+from modalnls.estimation.sample import Sample
 from modalnls.estimation.scale import S_BANDWIDTH, m_scale
 from modalnls.estimation.solver import LOOSE, MAX_ITERATIONS, Solution, solve
 
@@ -27,7 +28,7 @@ class UndefinedError(ValueError):
 
 def search_rows(parameters: int) -> int:
     """How many rows a search needs; more would only cost time."""
-    return max(1000, 20 * parameters)
+    return max(1000, 12 * parameters)
 
 
 def descend(

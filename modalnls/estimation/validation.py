@@ -27,12 +27,11 @@ def assign_folds(pilot: Tuned, units: Indices | None) -> Indices:
     return folds % FOLDS
 
 
-def cross_validate(path: Path, folds: Indices) -> tuple[int, Floats]:
-    """Return the chosen place on the path, and each alpha's summed loss on rows held out.
+def cross_validate(path: Path, alphas: list[float], folds: Indices) -> tuple[int, Floats]:
+    """Return the chosen alpha's place, and each alpha's summed loss on rows held out.
 
     The choice is the largest alpha whose loss is within one standard error of the least.
     """
-    alphas = [alpha for alpha, _ in path]
     outcomes = run_tasks(_held_out_losses, (path, alphas, folds), np.unique(folds).tolist())
     losses = np.nan_to_num(np.array(outcomes), nan=np.inf, posinf=np.inf)
     totals = losses.sum(axis=0)

@@ -43,6 +43,14 @@ class MeanFunction(ABC):
     def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
         """Return g, and its derivatives by the parameters at the sorted positions `free`."""
 
+    def factored(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Any, Floats]:
+        """Return g, and the Jacobian as a factor for each row (or None) times a matrix.
+
+        For a linear index that matrix is X itself, so no Jacobian is ever stored.
+        """
+        value, jacobian = self.linearize(X, beta, free)
+        return value, None, jacobian
+
     def guesses(self, X: Floats, y: Floats) -> list[Floats]:
         """Suggest starting values from the data."""
         return []

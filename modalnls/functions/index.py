@@ -1,6 +1,7 @@
 """Mean functions of a linear index X @ beta."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -34,10 +35,13 @@ class IndexFunction(MeanFunction):
         return self.link(X @ beta)
 
     def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
+        value, slope, columns = self.factored(X, beta, free)
+        return value, columns if slope is None else slope[:, None] * columns
+
+    def factored(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Any, Floats]:
         index = X @ beta
         value = self.link(index)
-        slope, columns = self.slope(index, value), take_columns(X, free)
-        return value, columns if slope is None else slope[:, None] * columns
+        return value, self.slope(index, value), take_columns(X, free)
 
 
 class Linear(IndexFunction):

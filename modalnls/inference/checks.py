@@ -7,8 +7,8 @@ import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats, Indices
+from modalnls.estimation.algebra import solve_gram
 from modalnls.estimation.methods import Tuned
-from modalnls.estimation.sample import solve_gram
 from modalnls.inference.sandwich import CovarianceType, Linearization, factorize
 
 # An added constant is offered as the cure only on evidence at this level.

@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
+from modalnls.estimation.algebra import is_definite
 from modalnls.estimation.losses import Squared
 from modalnls.estimation.methods import Tuned
 from modalnls.estimation.start import search_rows
@@ -162,11 +163,19 @@ class Linearization:
         return len(self.basis) - self.basis.shape[1]
 
 
+def tangled_columns(matrix: Floats) -> Mask:
+    """Mark the columns that take part in a linear dependence; quick when there is clearly none."""
+    gram = matrix.T @ matrix
+    if (gram.diagonal() > 0).all() and is_definite(gram - 1e-9 * np.diag(gram.diagonal())):
+        return np.zeros(len(gram), dtype=bool)
+    return factorize(matrix)[2]
+
+
 def unidentified(fit: Tuned) -> Indices:
     """Return the parameters that the fit's rows cannot tell apart."""
     # A few rows are enough to prove full rank; only a failure needs them all.
     for sample in (fit.used.thinned(search_rows(len(fit.free))), fit.used):
-        tangled = factorize(sample.jacobian(fit.beta, fit.free))[2]
+        tangled = tangled_columns(sample.jacobian(fit.beta, fit.free))
         if not tangled.any():
             break
     return fit.free[tangled]

@@ -16,7 +16,7 @@ from modalnls.exceptions import IdentificationError, listing
 from modalnls.functions.base import MeanFunction, Parameter
 from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.user import UserFunction, nudge
-from modalnls.inference.sandwich import factorize
+from modalnls.inference.sandwich import tangled_columns
 
 
 def mean_function(
@@ -111,7 +111,7 @@ def refuse_collinear(X: Floats, names: list[str]) -> None:
     """Refuse linear dependence among these columns."""
     # A few rows are enough to prove full rank; only a failure needs them all.
     few = X[:: len(X) // search_rows(X.shape[1]) + 1]
-    if not (factorize(few)[2].any() and (tangled := np.flatnonzero(factorize(X)[2])).size):
+    if not (tangled_columns(few).any() and (tangled := np.flatnonzero(tangled_columns(X))).size):
         return
     if empty := [repr(names[j]) for j in tangled if not X[:, j].any()]:
         raise IdentificationError(

@@ -22,7 +22,7 @@ from modalnls.data.scope import Untrusted
 from modalnls.estimation.losses import Loss, Modal, Squared
 from modalnls.estimation.methods import LeastSquares, Method, ModalRegression, Tuned
 from modalnls.estimation.penalties import PENALTIES, Penalty
-from modalnls.estimation.procedure import Estimate, Settings, Trace
+from modalnls.estimation.procedure import Estimate, Penalized, Settings, Trace
 from modalnls.estimation.quantiles import CompositeLoss, CompositeQuantiles
 from modalnls.estimation.solver import Solution
 from modalnls.estimation.spread import Spread
@@ -195,10 +195,10 @@ def _fit(results: Fitted) -> dict[str, Any]:
         "scale": fit.scale,
         "spread": _pack(fit.spread),
         "converged": results.converged,
-        "params penalized": estimate.penalized,
+        "params penalized": results.penalized.beta,
         "shrunk": estimate.shrunk,
         "alpha": estimate.alpha,
-        "changes": [estimate.added, estimate.dropped, estimate.controls],
+        "changes": [results.penalized.added, results.penalized.dropped, estimate.controls],
         "path": _pack(results.trace if results.was_penalized else None),
         "method": _pack(settings.method),
         "penalty": _pack(settings.penalty),
@@ -339,16 +339,8 @@ def _attach(model: Any, record: dict[str, Any], penalty: Penalty | None) -> Fitt
     fit = Tuned(sample, kept, loss, free, solution, record["scale"], _unpack(record["spread"]))
     trace = record["path"] and partial(_unpack, record["path"])
     added, dropped, controls = map(tuple, record["changes"])
-    estimate = Estimate(
-        fit,
-        record["params penalized"],
-        record["shrunk"],
-        record["alpha"],
-        added,
-        dropped,
-        controls,
-        trace,
-    )
+    penalized = partial(Penalized, record["params penalized"], added, dropped)
+    estimate = Estimate(fit, record["shrunk"], record["alpha"], controls, trace, penalized)
     covariance = _unpack(record["covariance"])
     results = model.results_class(
         model,

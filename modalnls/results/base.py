@@ -30,19 +30,14 @@ if TYPE_CHECKING:
 
 
 class Results(Fitted):
-    """The results of `PenalizedModalNLS`, `PenalizedNLS` and `PenalizedCQR`.
-
-    Attributes
-    ----------
-    params_penalized : array_like
-        The penalized solution at `alpha`. With a numeric `alpha` it is `params`.
-    """
+    """The results of `PenalizedModalNLS`, `PenalizedNLS` and `PenalizedCQR`."""
 
     model: "PenalizedModel"
 
-    def __init__(self, model: "PenalizedModel", record: Record) -> None:
-        super().__init__(model, record)
-        self.params_penalized = record.estimate.penalized[: len(self.names)]
+    @property
+    def params_penalized(self) -> Floats:
+        """The penalized solution at `alpha`. With a numeric `alpha` it is `params`."""
+        return self.penalized.beta[: len(self.names)]
 
     def _reported(self, record: Record) -> Reported:
         fit, spread = record.estimate.fit, record.covariance
@@ -134,7 +129,7 @@ class Results(Fitted):
             fit = method.polish(replace(fit, sample=sample, free=free, solution=solution))
         if isinstance(fit.loss, Squared):
             fit = replace(fit, scale=float(np.sqrt(2 * solution.loss / self.df_resid)))
-        estimate = Estimate(fit, fit.beta, np.zeros(len(free), dtype=bool))
+        estimate = Estimate(fit, np.zeros(len(free), dtype=bool))
         settings = replace(self.settings, penalty=None, alpha=None)
         return type(self)(model, Record.of(estimate, settings, self.kind)).wrapped()
 

@@ -13,7 +13,7 @@ from statsmodels.base.model import LikelihoodResultsWrapper
 
 from modalnls._typing import Floats
 from modalnls.estimation.losses import Modal, Squared
-from modalnls.estimation.procedure import Estimate, Settings, Trace
+from modalnls.estimation.procedure import Estimate, Penalized, Settings, Trace
 from modalnls.estimation.scale import OUTLIER_CUTOFF, robust_scale
 from modalnls.exceptions import ModalNLSWarning
 from modalnls.inference.dependence import Clusters
@@ -108,7 +108,7 @@ class Fitted(Estimates, ABC):
 
     def _describe_rows(self) -> None:
         fit = self.fit
-        self.fittedvalues = fit.sample.fitted(fit.beta)
+        self.fittedvalues = fit.sample.fitted(fit.beta).copy()
         self.resid = fit.sample.y - self.fittedvalues
         residuals = np.nan_to_num(self.resid * fit.sample.precision, nan=np.inf)
         terms = fit.loss.terms(residuals)
@@ -168,6 +168,12 @@ class Fitted(Estimates, ABC):
         return Trace(
             np.zeros(1), self.fit.beta[None], np.full(1, np.nan), np.array([self.converged])
         )
+
+    @cached_property
+    def penalized(self) -> Penalized:
+        """The penalized solution at `alpha`, in the solver's parameters."""
+        solve = self.estimate.penalized
+        return Penalized(self.fit.beta) if solve is None else solve()
 
     @property
     def path(self) -> pd.DataFrame:
@@ -268,13 +274,13 @@ class Fitted(Estimates, ABC):
 
     def remove_data(self) -> None:
         """Let go of every row. Estimates, tests, the summary and new predictions remain."""
-        for name in ("report", "trace"):
+        for name in ("report", "trace", "penalized"):
             getattr(self, name)
         self.model = self.model.without_data()
         nothing, nobody = np.zeros(0), np.zeros(0, dtype=bool)
         sample = replace(self.fit.sample, y=nothing, X=self.model.dataset.X, precision=nothing)
         self.fit = replace(self.fit, sample=sample, kept=nobody, suspects=None)
-        self.estimate = replace(self.estimate, fit=self.fit, trace=None, pilot=None)
+        self.estimate = replace(self.estimate, fit=self.fit, trace=None, penalized=None, pilot=None)
         self.settings = replace(self.settings, dependence=None, units=None)
         self.kind, self.covariance = (
             CovarianceType(self.cov_type),

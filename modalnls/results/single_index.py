@@ -99,7 +99,6 @@ class IndexResults(Fitted):
         self.knots, self.function_names = len(self.spline.breaks) - 2, model.varying.names
         self._functions = self.spline.masks(self.fit.free)[1]
         _, self._offset, self._stretch = self.spline.in_users_units(self.fit.beta)
-        self.params_penalized = self.spline.in_users_units(self.estimate.penalized)[0]
         self.index_values = model.dataset.X[:, model.index.columns] @ self.params
         seen = self.index_values[self.weights >= min(0.01, self.weights.max())]
         self.index_range = float(seen.min()), float(seen.max())
@@ -114,6 +113,11 @@ class IndexResults(Fitted):
         }
         beta = g.in_users_units(fit.beta)[0]
         return Reported(beta, root, record.covariance.df, selected, selected & lost, alone)
+
+    @property
+    def params_penalized(self) -> Floats:
+        """The index of the penalized solution at `alpha`."""
+        return self.spline.in_users_units(self.penalized.beta)[0]
 
     @property
     def selected_functions(self) -> Any:

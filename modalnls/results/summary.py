@@ -155,7 +155,7 @@ def shrinkage_notes(results: "Fitted") -> Iterator[str]:
     estimate = results.estimate
     if results.settings.alpha is None:
         yield "Coefficients are refitted on the kept terms, with the shrinkage removed."
-        for verb, terms in (("added", estimate.added), ("dropped", estimate.dropped)):
+        for verb, terms in zip(("added", "dropped"), results.penalized[1:], strict=True):
             if terms:
                 yield f"After the path, the last search {verb} {listing(terms, _MOST_NAMED)}."
     elif estimate.shrunk.any():
