@@ -4,6 +4,8 @@ import argparse
 import importlib
 from pathlib import Path
 
+from joblib import parallel_config
+
 from benchmarks.runner import Runner
 from benchmarks.table import render
 
@@ -19,7 +21,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=2027)
     parser.add_argument("--jobs", type=int, default=-1)
     parser.add_argument("--write", action="store_true", help="replace the tables in docs/figures")
+    parser.add_argument("--dask", metavar="ADDRESS", help="run on this Dask scheduler's workers")
     arguments = parser.parse_args()
+    if arguments.dask:
+        parallel_config(backend="dask", scheduler_host=arguments.dask)
     runner = Runner(arguments.seed, arguments.draws, arguments.jobs)
     for make in importlib.import_module(f"benchmarks.{arguments.study}").TABLES:
         if arguments.only is None or make.__name__ in arguments.only:

@@ -1,5 +1,6 @@
 """Seeded, parallel replication."""
 
+import sys
 import warnings
 import zlib
 from collections.abc import Callable
@@ -7,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from joblib import Parallel, delayed
-from tqdm import tqdm
+
+from modalnls.estimation.parallel import run_tasks
 
 Trial = Callable[[np.random.Generator], dict[str, float]]
 
@@ -28,10 +29,8 @@ class Runner:
         """
         count = self.draws or draws
         seeds = np.random.SeedSequence([self.seed, zlib.crc32(label.encode())]).spawn(count)
-        rows = Parallel(self.jobs, return_as="generator")(
-            delayed(_attempt)(trial, seed) for seed in seeds
-        )
-        return pd.DataFrame(tqdm(rows, label, count, leave=False, disable=None), dtype=float)
+        shown = label if sys.stderr.isatty() else None
+        return pd.DataFrame(run_tasks(_attempt, trial, seeds, self.jobs, shown), dtype=float)
 
 
 def _attempt(trial: Trial, seed: np.random.SeedSequence) -> dict[str, float]:

@@ -23,6 +23,7 @@ from modalnls.functions.index import linear
 
 # Rows set aside come back unless that worsens the others' fit at this level of significance.
 _RETURN_LEVEL = 0.01
+STAGES = ("start and tuning", "selection", "final fit", "covariance")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Settings:
     standardize: bool = True
     dependence: Dependence | None = None
     units: Indices | None = None
+    #: Called with the name of each of `STAGES` as it begins.
+    announce: Callable[[str], object] = str
 
 
 class Trace(NamedTuple):
@@ -131,6 +134,7 @@ def select(
     method, unshrunk = settings.method, np.zeros(terms.size, dtype=bool)
     if settings.penalty is None or not len(terms):
         return Estimate(_finish(pilot, method), unshrunk)
+    settings.announce(STAGES[1])
     path = Path(pilot, terms, settings.penalty, settings.standardize, terms.within(pilot.free))
     cost = prices(settings.criterion, len(sample), terms, is_wide(len(sample), terms))
     judge = Judge(pilot, terms, cost, settings.dependence)
@@ -150,6 +154,7 @@ def select(
     else:
         alpha, support, beta = judge.along(path)
         support, beta = judge.stepwise(support, beta)
+    settings.announce(STAGES[2])
     fit = _finish(method.retune(sample, start, pilot, beta, terms.free(support), FINAL), method)
     return Estimate(
         fit, unshrunk, alpha, (), trace, partial(_beside, path, alpha, support, method), pilot

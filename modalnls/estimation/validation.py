@@ -46,7 +46,7 @@ def _held_out_losses(shared: tuple[Path, list[float], Indices], fold: int) -> li
     held_out = folds == fold
     with np.errstate(all="ignore"):
         pilot, terms = path.pilot, path.terms
-        training, test = pilot.used.subset(~held_out), pilot.used.subset(held_out)
+        training, test = pilot.used.subset(np.flatnonzero(~held_out)), pilot.used.subset(held_out)
         solution = solve(training, pilot.loss, pilot.beta, pilot.free, tolerance=LOOSE)
         everyone = np.ones(len(training), dtype=bool)
         pilot = replace(pilot, sample=training, kept=everyone, solution=solution)

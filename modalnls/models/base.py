@@ -3,7 +3,8 @@
 import inspect
 import warnings
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from os import PathLike
@@ -12,13 +13,14 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 from statsmodels.base.model import Model
+from tqdm import tqdm
 
 from modalnls._typing import Floats, Mask
 from modalnls.data.dataset import Dataset, Rows
 from modalnls.data.parameters import Layout
 from modalnls.estimation.methods import LeastSquares, Method, ModalRegression
 from modalnls.estimation.penalties import as_penalty
-from modalnls.estimation.procedure import Settings
+from modalnls.estimation.procedure import STAGES, Settings
 from modalnls.estimation.sample import Sample
 from modalnls.estimation.scale import find_mass_point
 from modalnls.functions.base import MeanFunction
@@ -130,6 +132,23 @@ def modal_method(bandwidth: Any, spread: Any) -> ModalRegression:
     if spread == "varying" and not isinstance(width, str):
         raise ValueError('A numeric bandwidth means a constant spread, not spread="varying".')
     return ModalRegression(width, spread)
+
+
+@contextmanager
+def watched(settings: Settings, progress: Any) -> Iterator[Settings]:
+    """Silence numpy's warnings during a fit and, on request, show which stage it has reached."""
+    with np.errstate(all="ignore"):
+        if not arguments.flag(progress, "progress"):
+            yield settings
+            return
+        layout = "{desc} |{bar:20}| {elapsed}"
+        with tqdm(desc=STAGES[0], total=len(STAGES), leave=False, bar_format=layout) as bar:
+
+            def announce(stage: str) -> None:
+                bar.n = STAGES.index(stage)
+                bar.set_description_str(stage)
+
+            yield replace(settings, announce=announce)
 
 
 def hand_back(results: Fitted, stacklevel: int) -> ResultsWrapper:

@@ -26,8 +26,17 @@ class PenalizedNLS(PenalizedModel):
         start_params: Any = None,
         cov_type: str = "HC3",
         cov_kwds: dict[str, Any] | None = None,
+        progress: bool = False,
     ) -> ResultsWrapper:
         """Fit, select and compute standard errors, as :meth:`PenalizedModalNLS.fit` does."""
         return self._fit(
-            LeastSquares(), penalty, alpha, criterion, standardize, start_params, cov_type, cov_kwds
+            LeastSquares(),
+            penalty,
+            alpha,
+            criterion,
+            standardize,
+            start_params,
+            cov_type,
+            cov_kwds,
+            progress,
         )

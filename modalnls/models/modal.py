@@ -29,6 +29,7 @@ class PenalizedModalNLS(PenalizedModel):
         start_params: Any = None,
         cov_type: str = "HC3",
         cov_kwds: dict[str, Any] | None = None,
+        progress: bool = False,
     ) -> ResultsWrapper:
         """Fit, select and compute standard errors.
 
@@ -56,6 +57,8 @@ class PenalizedModalNLS(PenalizedModel):
         cov_kwds : dict, optional
             For "cluster", `groups`: an array, a column's name, or two of them. For "HAC",
             `maxlags`. For both, `use_correction`.
+        progress : bool
+            Whether to show which stage the fit has reached.
 
         Returns
         -------
@@ -63,5 +66,13 @@ class PenalizedModalNLS(PenalizedModel):
         """
         method = modal_method(bandwidth, spread)
         return self._fit(
-            method, penalty, alpha, criterion, standardize, start_params, cov_type, cov_kwds
+            method,
+            penalty,
+            alpha,
+            criterion,
+            standardize,
+            start_params,
+            cov_type,
+            cov_kwds,
+            progress,
         )

@@ -17,7 +17,7 @@ from modalnls.data.scope import Scope
 from modalnls.data.syntax import cut_blocks, split_formula
 from modalnls.estimation.forward import is_wide
 from modalnls.estimation.methods import Method, Start
-from modalnls.estimation.procedure import Estimate, Settings, estimate
+from modalnls.estimation.procedure import STAGES, Estimate, Settings, estimate
 from modalnls.estimation.sample import Sample
 from modalnls.estimation.start import UndefinedError
 from modalnls.estimation.terms import Terms
@@ -26,7 +26,7 @@ from modalnls.functions.base import MeanFunction, Restricted
 from modalnls.functions.index import linear
 from modalnls.functions.user import UserFunction
 from modalnls.models import assembly
-from modalnls.models.base import DataModel, callers_names, hand_back, read_settings
+from modalnls.models.base import DataModel, callers_names, hand_back, read_settings, watched
 from modalnls.results import arguments
 from modalnls.results.base import Results
 from modalnls.results.fitted import Record, ResultsWrapper
@@ -200,12 +200,15 @@ class PenalizedModel(DataModel):
         start_params: Any,
         cov_type: Any,
         cov_kwds: Any,
+        progress: Any,
     ) -> ResultsWrapper:
         kind = arguments.covariance_type(cov_type, cov_kwds, self.dataset.rows)
         settings = read_settings(method, penalty, alpha, criterion, standardize, kind)
         exact = None if start_params is None else self.layout.vector(start_params, "start_params")
-        with np.errstate(all="ignore"):
-            record = Record.of(self._estimate(exact, settings), settings, kind, exact)
+        with watched(settings, progress) as running:
+            found = self._estimate(exact, running)
+            running.announce(STAGES[-1])
+            record = Record.of(found, settings, kind, exact)
         return hand_back(self.results_class(self, record), 3)
 
     def _estimate(self, exact: Floats | None, settings: Settings) -> Estimate:

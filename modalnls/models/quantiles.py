@@ -47,6 +47,7 @@ class PenalizedCQR(PenalizedModel):
         start_params: Any = None,
         cov_type: str = "HC3",
         cov_kwds: dict[str, Any] | None = None,
+        progress: bool = False,
     ) -> ResultsWrapper:
         """Fit, select and compute standard errors.
 
@@ -57,7 +58,7 @@ class PenalizedCQR(PenalizedModel):
             One level gives quantile regression, with no intercept added.
         quantile_weights : "optimal", "equal" or sequence of float
             "optimal" minimises the estimated variance.
-        penalty, alpha, criterion, standardize, start_params, cov_type, cov_kwds
+        penalty, alpha, criterion, standardize, start_params, cov_type, cov_kwds, progress
             As in :meth:`PenalizedModalNLS.fit`.
 
         Returns
@@ -70,7 +71,15 @@ class PenalizedCQR(PenalizedModel):
                 method, adds_constant=len(method.levels) > 1 and not self._has_constant(method)
             )
         return self._fit(
-            method, penalty, alpha, criterion, standardize, start_params, cov_type, cov_kwds
+            method,
+            penalty,
+            alpha,
+            criterion,
+            standardize,
+            start_params,
+            cov_type,
+            cov_kwds,
+            progress,
         )
 
     def _has_constant(self, method: Method) -> bool:

@@ -19,7 +19,14 @@ from modalnls.exceptions import IdentificationError, listing
 from modalnls.functions.base import MeanFunction, Parameter
 from modalnls.functions.index import linear
 from modalnls.models import assembly
-from modalnls.models.base import DataModel, callers_names, hand_back, modal_method, read_settings
+from modalnls.models.base import (
+    DataModel,
+    callers_names,
+    hand_back,
+    modal_method,
+    read_settings,
+    watched,
+)
 from modalnls.results import arguments
 from modalnls.results.fitted import Record, ResultsWrapper
 from modalnls.results.single_index import IndexResults
@@ -126,6 +133,7 @@ class PenalizedSIVC(DataModel):
         start_params: Any = None,
         cov_type: str = "HC3",
         cov_kwds: dict[str, Any] | None = None,
+        progress: bool = False,
     ) -> ResultsWrapper:
         """Find the direction, fit the functions, and select.
 
@@ -137,7 +145,7 @@ class PenalizedSIVC(DataModel):
             The number of interior knots, from 0 to 50.
         start_params : sequence or dict, optional
             A direction for the index to start from, in place of the search.
-        penalty, alpha, criterion, bandwidth, spread, cov_type, cov_kwds
+        penalty, alpha, criterion, bandwidth, spread, cov_type, cov_kwds, progress
             As in :meth:`PenalizedModalNLS.fit`.
 
         Returns
@@ -167,8 +175,8 @@ class PenalizedSIVC(DataModel):
                 raise ValueError("start_params must be a direction, not all zeros.")
         sample, start = self.problem(method, direction)
         self._check_rank()
-        with np.errstate(all="ignore"):
-            found = fit_index(sample, replace(self.structure, knots=count), start, settings)
+        with watched(settings, progress) as running:
+            found = fit_index(sample, replace(self.structure, knots=count), start, running)
         record = Record.of(found.estimate, settings, kind, direction)
         return hand_back(IndexResults(self, replace(record, doubts=found.doubts, knots=count)), 2)
 
