@@ -23,7 +23,7 @@ def solve_definite(matrix: Floats, right: Floats, ridge: float = 1e-14) -> Float
         return right.copy()
     diagonal = matrix.diagonal()
     padded = matrix.copy()
-    padded.flat[:: len(matrix) + 1] = diagonal * (1 + ridge) + 1e-100 * (diagonal == 0)
+    padded.reshape(-1)[:: len(matrix) + 1] = diagonal * (1 + ridge) + 1e-100 * (diagonal == 0)
     if len(matrix) <= _SMALL_SYSTEM and right.size <= _SMALL_SYSTEM**2:
         _, solution, failed = lapack.dposv(padded, right)
         return None if failed else solution

@@ -23,6 +23,8 @@ from modalnls.estimation.start import least_squares_start, robust_start, rough_s
 # The spread is tested, and its form chosen, on this many rows; its exponent is then fitted on all.
 _SPREAD_ROWS = 5000
 _SPREAD_ROWS_PER_PARAMETER = 5
+# The estimate hardly depends on the scale, so this leaves it right to about nine digits.
+_ANCHOR_TOLERANCE = 1e-6
 
 
 class Stage(NamedTuple):
@@ -34,7 +36,7 @@ class Stage(NamedTuple):
 
 #: A step of a search; the fit that selection starts from; the fit that is reported. Taking the
 #: very lowest point of a noisy variance curve would flatter the last one's standard errors.
-ROUGH, PILOT, FINAL = Stage(LOOSE), Stage(1e-5), Stage(TIGHT, 0.4)
+ROUGH, PILOT, FINAL = Stage(LOOSE), Stage(1e-4), Stage(TIGHT, 0.4)
 
 
 @dataclass(frozen=True)
@@ -268,7 +270,9 @@ class ModalRegression(Method):
     ) -> Tuned:
         tolerance = stage.tolerance
         if isinstance(self.bandwidth, str):
-            anchor = self._settle(sample.subset(kept), anchor, free, tolerance)
+            anchor = self._settle(
+                sample.subset(kept), anchor, free, max(tolerance, _ANCHOR_TOLERANCE)
+            )
             assert anchor.scale is not None
             sample, scale = anchor.weigh(sample), anchor.scale
             arguments = sample.subset(kept), anchor.beta, scale, free, tolerance

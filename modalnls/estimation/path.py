@@ -12,7 +12,7 @@ from modalnls.estimation.methods import Tuned
 from modalnls.estimation.moments import Moments
 from modalnls.estimation.mstep import Shrinkage
 from modalnls.estimation.penalties import Penalty
-from modalnls.estimation.sample import MANY_ROWS, Expansion, Quadratic, Sample
+from modalnls.estimation.sample import Expansion, Quadratic, Sample
 from modalnls.estimation.solver import TIGHT, Solution, solve
 from modalnls.estimation.terms import Support, Terms
 
@@ -24,6 +24,9 @@ _SKIPPED = 3
 # Along the path only the zeros matter, so the solver stops this many standard errors short.
 _TOLERANCE = 0.1
 _MOST_ADMITTED = 20
+# With this many rows for each parameter, the loss is nearly quadratic over a few standard errors,
+# which is as far as the walk goes. The last search then decides on the loss itself.
+_QUADRATIC_ROWS = 25
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Path:
     def rough_rows(self) -> Sample:
         """What selection's walk along the path is computed on."""
         rows = self.pilot.used
-        if len(rows) <= MANY_ROWS or len(self.free) != len(self.pilot.free):
+        if len(rows) < _QUADRATIC_ROWS * len(self.free) or len(self.free) != len(self.pilot.free):
             return rows
         gram, mass, curvature = self._gram
         origin = self.pilot.solution.expansion._replace(

@@ -132,6 +132,10 @@ class Sample:
             return self
         return self.subset(self.order[((np.arange(size) + 0.5) * len(self) / size).astype(int)])
 
+    @cached_property
+    def _squares(self) -> Floats:
+        return (self.y * self.precision) ** 2
+
     def blocks(self) -> Iterator[tuple[slice, Floats]]:
         """Yield each block's place among the rows, and its part of X."""
         for span, X, chosen in self._stretches:
@@ -246,8 +250,10 @@ class Sample:
 
     def recent_gram(self, free: Indices) -> tuple[Floats, float, float] | None:
         """Return the last Gram matrix that `expand` weighed by w, with two sums of its weights."""
+        if not self.reuses_gram(free):
+            return None
         g, earlier, gram, mass, heft = self._memory.get("gram", (None,) * 5)
-        if g is not self.g or not self.reuses_gram(free) or not np.isin(free, earlier).all():
+        if g is not self.g or not np.isin(free, earlier).all():
             return None
         inside = np.searchsorted(earlier, free)
         return gram[np.ix_(inside, inside)], mass, heft
@@ -267,7 +273,7 @@ class Sample:
             rho, psi, weight, curvature = loss.terms((y - value) * precision)
             bend = curvature if newton else weight
             pull, part = _sums(matrix, chosen, factor, psi, None if recent else bend, newton)
-            if not math.isfinite(pull @ pull + part.trace()):
+            if not math.isfinite(part.trace() + pull @ pull):
                 # A row that overflows is harmless once the loss has rejected it.
                 matrix = np.where(weight[:, None] == 0, 0.0, _scaled(matrix, chosen, factor))
                 pull, part = _sums(
@@ -279,7 +285,7 @@ class Sample:
             total += rho.sum()
             squares += float(psi @ psi)
             mass += weight.sum()
-            magnitude += float(weight @ (y * precision) ** 2)
+            magnitude += float(weight @ self._squares[span])
             if len(self.y) > MANY_ROWS:
                 heft += float(bend @ (precision * precision))
         self._remember(beta, values)
@@ -289,7 +295,7 @@ class Sample:
             roughness, ridge = self.g.ridge @ beta, self.g.ridge[:, free]
             total += 0.5 * float(roughness @ roughness)
             score, gram = score - roughness @ ridge, gram + ridge.T @ ridge
-        if not math.isfinite(total + gram.trace() + score.sum()):
+        if not math.isfinite(total + gram.trace() + score @ score):
             total = np.inf
         elif not newton and self.reuses_gram(free) and heft > 0:
             self._memory["gram"] = self.g, free, gram, mass, heft

@@ -24,7 +24,7 @@ _MASS_SHARE, _MASS_ROWS = 0.25, 5
 _LEAST_APART = 0.25
 
 
-def m_scale(sample: Sample, residuals: Floats, parameters: int, tolerance: float = 1e-3) -> float:
+def m_scale(sample: Sample, residuals: Floats, parameters: int, tolerance: float = 0.02) -> float:
     """The 50% breakdown M-scale, which solves mean(1 - w) = (1 - parameters / n) / 2."""
     sizes = residual_sizes(sample, residuals)
     return _solve(sizes, 0.5 * parameters, MAD_TO_SD * median(sizes), sample, False, tolerance)

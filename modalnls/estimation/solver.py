@@ -110,7 +110,7 @@ class _Walk:
         step = (there.beta - here.beta)[self.free]
         modelled = float(step @ (here.score - 0.5 * (here.gram @ step)))
         fall = here.loss - there.loss
-        noise = 1e-9 * here.loss + 1e-13 * np.sqrt(here.loss * here.magnitude)
+        noise = 1e-9 * here.loss + 1e-13 * abs(here.loss * here.magnitude) ** 0.5
         if length < noise and abs(fall) < noise:
             # The difference of two sums is rounding here, but the scores are still exact.
             return 1 + (0.5 * float(step @ (here.score + there.score)) - modelled) / (0.5 * length)

@@ -117,13 +117,13 @@ def robust_start(sample: Sample, base: Floats, free: Indices) -> Floats:
     candidates = [base]
     if len(sample) >= 4 * len(free):
         candidates += [
-            least_absolute(sample.subset(half), base, free, 4) for half in _halves(sample)
+            least_absolute(sample.subset(half), base, free, 3) for half in _halves(sample)
         ]
     if len(free) <= _ELEMENTAL_PARAMETERS and len(sample) > 2 * len(free) + 2:
         candidates += _elemental(sample, base, free)
     ranked = [(m_scale(sample, sample.residuals(beta), len(free)), beta) for beta in candidates]
     ranked.sort(key=lambda pair: pair[0])
-    ranked = [_concentrate(sample, beta, scale, free) for scale, beta in ranked[:3]]
+    ranked = [_concentrate(sample, beta, scale, free) for scale, beta in ranked[:2]]
     scale, beta = min(ranked, key=lambda pair: pair[0])
     return _concentrate(sample, beta, scale, free)[1]
 
@@ -153,7 +153,12 @@ def least_absolute(sample: Sample, beta: Floats, free: Indices, iterations: int)
             break
         width = typical
         beta = solve(
-            sample, SmoothAbsolute(width), beta, free, tolerance=_ROUGH, max_iterations=iterations
+            sample,
+            SmoothAbsolute(width),
+            beta,
+            free,
+            tolerance=2 * _ROUGH,
+            max_iterations=iterations,
         ).beta
     return beta
 

@@ -15,7 +15,7 @@ def test_the_shortcuts_for_many_rows_change_nothing(monkeypatch, options):
     draw = robustness.leverage(np.random.default_rng(0), 0.1, 12_000, 20)
     quick = draw.fit(bandwidth=3, **options)
     monkeypatch.setattr(sample, "_MANY_PARAMETERS", 10**9)
-    monkeypatch.setattr("modalnls.estimation.path.MANY_ROWS", 10**9)
+    monkeypatch.setattr("modalnls.estimation.path._QUADRATIC_ROWS", 10**9)
     monkeypatch.setattr(sample, "_COPY_CELLS", 1)
     assert_allclose(quick.tvalues, draw.fit(bandwidth=3, **options).tvalues, rtol=1e-5, atol=1e-6)
     assert_allclose(quick.params, draw.truth, atol=0.03)

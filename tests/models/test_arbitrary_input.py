@@ -11,8 +11,10 @@ from hypothesis.extra import numpy as arrays
 
 from modalnls import (
     ModalNLSWarning,
+    PenalizedCQR,
     PenalizedModalNLS,
     PenalizedNLS,
+    PenalizedSIVC,
     expmodel,
     linear,
     shifted_expmodel,
@@ -29,7 +31,7 @@ TABLE = pd.DataFrame(
         "C": RNG.random(16) < 0.5,
     }
 )
-models = st.sampled_from([PenalizedModalNLS, PenalizedNLS])
+models = st.sampled_from([PenalizedModalNLS, PenalizedNLS, PenalizedCQR])
 atoms = st.sampled_from(
     ["x", "z", "f", "C", "`my col`", "a", "b", "0", "1", "2.5", "1e308", "pi", "q"]
 )
@@ -153,3 +155,14 @@ def test_fit_arguments(name, value, cov_type):
     model = PenalizedModalNLS(TABLE.y.to_numpy(), TABLE[["x", "my col"]].to_numpy(), expmodel)
     with clean_failure():
         check(model.fit(**{"cov_type": cov_type, name: value}))
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(["modal", "ls"]), st.data())
+def test_single_index(loss, data):
+    n = data.draw(st.sampled_from([5, 16, 40]))
+    values = data.draw(st.sampled_from([st.floats(-1e60, 1e60), st.integers(-2, 2), st.floats(-9, 9)]))
+    shapes = [n, (n, data.draw(st.integers(1, 3))), (n, data.draw(st.integers(1, 2)))]
+    y, X, Z = (data.draw(arrays.arrays(float, s, elements=values, fill=st.nothing())) for s in shapes)
+    with clean_failure():
+        check(PenalizedSIVC(y, X, Z if data.draw(st.booleans()) else None).fit(loss))
