@@ -1,6 +1,7 @@
 """One column as people keep it, turned into numbers or labels."""
 
 import re
+import unicodedata
 from numbers import Number
 from typing import Any
 
@@ -111,15 +112,19 @@ def without_gaps(column: pd.Series, used: Mask) -> pd.Series:
     return part
 
 
+def _as_seen(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", label).split())
+
+
 def as_labels(column: pd.Series) -> Any:
     """Prepare a complete column as a factor, with no level that the data lack."""
     values = _distinct(column)
     seen: dict[str, str] = {}
     for value in values:
-        if isinstance(value, str) and seen.setdefault(value.strip(), value) != value:
+        if isinstance(value, str) and seen.setdefault(_as_seen(value), value) != value:
             raise ValueError(
-                f"Column {column.name!r} has the labels {seen[value.strip()]!r} and {value!r}, "
-                "which differ only by spaces. Strip them first."
+                f"Column {column.name!r} has the labels {seen[_as_seen(value)]!a} and {value!a}, "
+                "which differ only in spaces or in how their letters are encoded. Make them equal."
             )
     if isinstance(column.dtype, pd.CategoricalDtype):
         used = column.cat.remove_unused_categories()

@@ -58,7 +58,7 @@ class Scan:
 
     def _normalized(self, directions: Floats) -> Floats:
         variance = np.einsum("ij,ij->i", directions @ self.covariance, directions)
-        return directions[variance > 1e-12] / np.sqrt(variance[variance > 1e-12, None])
+        return directions / np.sqrt(np.maximum(variance, 1e-12))[:, None]
 
     def power(self, directions: Floats) -> Floats:
         """Return the excess correlation by direction, function and harmonic."""
@@ -71,7 +71,7 @@ class Scan:
                 angle = phase * (harmonic + 1)
                 waves = (np.cos(angle) @ products) ** 2 + (np.sin(angle) @ products) ** 2
                 power[first : first + 128, :, harmonic] = waves
-        return np.maximum(power - _NOISE, 0.0)
+        return np.fmax(power - _NOISE, 0.0)
 
     def candidate(self, direction: Floats) -> Candidate:
         """Describe one direction."""
@@ -97,6 +97,7 @@ class Scan:
         leaders: list[Floats] = []
         while len(leaders) < count and scores.max() >= 0:
             leaders.append(directions[scores.argmax()])
+            scores[scores.argmax()] = -1
             scores[np.abs(directions @ self.covariance @ leaders[-1]) > _SIMILAR] = -1
         return np.array(leaders)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.estimation import bandwidth as bandwidths
+from modalnls.estimation.anchor import Anchor, corrected, iterate
 from modalnls.estimation.losses import Loss, Modal, Squared
 from modalnls.estimation.mstep import Shrinkage
 from modalnls.estimation.rows import readmit, rescue_levels
@@ -17,7 +18,7 @@ from modalnls.estimation.sample import Sample
 from modalnls.estimation.scale import robust_scale
 from modalnls.estimation.screen import Suspects, screen
 from modalnls.estimation.solver import LOOSE, TIGHT, Solution, solve
-from modalnls.estimation.spread import Spread, change, choose_spread, spread_varies, update_spread
+from modalnls.estimation.spread import Spread, choose_spread, spread_varies
 from modalnls.estimation.start import least_squares_start, robust_start, rough_start, search_rows
 
 # The spread is tested, and its form chosen, on this many rows; its exponent is then fitted on all.
@@ -143,20 +144,6 @@ class LeastSquares(Method):
 
 
 @dataclass(frozen=True)
-class _Anchor:
-    """The fit at the narrowest bandwidth, with its scale and spread."""
-
-    beta: Floats
-    scale: float | None = None
-    spread: Spread | None = None
-
-    def weigh(self, sample: Sample) -> Sample:
-        if self.spread is None:
-            return sample
-        return sample.reweighted(1 / self.spread.relative(sample.fitted(self.beta)))
-
-
-@dataclass(frozen=True)
 class ModalRegression(Method):
     """The modal loss, with a high-breakdown start.
 
@@ -177,18 +164,26 @@ class ModalRegression(Method):
     def pilot(self, sample: Sample, start: Start, free: Indices, size: int, stage: Stage) -> Tuned:
         if start.exact is not None:
             nobody = Suspects(np.zeros(len(sample), dtype=bool), [])
-            return self._tune(sample, ~nobody.rows, nobody, _Anchor(start.exact), free, stage)
+            return self._tune(
+                sample,
+                ~nobody.rows,
+                nobody,
+                Anchor(start.exact, reference=start.exact),
+                free,
+                stage,
+            )
         rows = search_rows(len(free))
         suspects = start.suspects or screen(sample, len(free), rows)
         inner = sample.subset(~suspects.rows).thinned(rows)
         guesses = start.guesses(inner, free, size)
-        anchor = _Anchor(rough_start(inner, guesses, free))
+        anchor = Anchor(rough_start(inner, guesses, free))
         # Under one scale, a search would favour the rows with the least spread and fit them alone.
         if spread := self._find_spread(inner, anchor.beta, free):
-            weighed = _Anchor(anchor.beta, None, spread).weigh(inner)
-            anchor = _Anchor(rough_start(weighed, [anchor.beta, *guesses], free), None, spread)
+            weighed = Anchor(anchor.beta, None, spread).weigh(inner)
+            anchor = Anchor(rough_start(weighed, [anchor.beta, *guesses], free), None, spread)
             anchor = replace(anchor, spread=self._find_spread(inner, anchor.beta, free) or spread)
-        anchor = replace(anchor, beta=robust_start(anchor.weigh(inner), anchor.beta, free))
+        beta = robust_start(anchor.weigh(inner), anchor.beta, free)
+        anchor = replace(anchor, beta=beta, reference=anchor.beta)
         anchor = self._settle(inner, anchor, free, 0.1)
         kept, anchor = self._gather(sample, start, ~suspects.rows, suspects, anchor, free)
         return self._tune(sample, kept, suspects, anchor, free, stage)
@@ -203,7 +198,7 @@ class ModalRegression(Method):
         stage: Stage,
     ) -> Tuned:
         assert previous.suspects is not None
-        kept, anchor = previous.kept, _Anchor(beta, previous.scale, previous.spread)
+        kept, anchor = previous.kept, Anchor(beta, previous.scale, previous.spread, previous.beta)
         if start.exact is None:
             kept, anchor = self._gather(sample, start, kept, previous.suspects, anchor, free)
         return self._tune(sample, kept, previous.suspects, anchor, free, stage)
@@ -214,9 +209,9 @@ class ModalRegression(Method):
         start: Start,
         kept: Mask,
         suspects: Suspects,
-        anchor: _Anchor,
+        anchor: Anchor,
         free: Indices,
-    ) -> tuple[Mask, _Anchor]:
+    ) -> tuple[Mask, Anchor]:
         """Bring rows back in rounds, so that the fit can work its way out along a long tail."""
         for _ in range(8):
             assert anchor.scale is not None
@@ -230,15 +225,15 @@ class ModalRegression(Method):
             anchor = self._settle(sample.subset(kept), anchor, free, 0.1)
         return kept, anchor
 
-    def _settle(self, sample: Sample, anchor: _Anchor, free: Indices, tolerance: float) -> _Anchor:
+    def _settle(self, sample: Sample, anchor: Anchor, free: Indices, tolerance: float) -> Anchor:
         """Test the spread, then iterate the fit, its scale and its spread to their joint limit."""
         if anchor.scale is None or anchor.spread is None:
-            anchor = _iterate(sample, anchor, free, tolerance)
+            anchor = iterate(sample, anchor, free, tolerance)
         pooled = anchor.scale if anchor.spread is None else None
         spread = self._find_spread(sample, anchor.beta, free, pooled)
         if spread is None and anchor.spread is None:
             return anchor
-        return _iterate(sample, _Anchor(anchor.beta, None, spread), free, tolerance)
+        return iterate(sample, replace(anchor, scale=None, spread=spread), free, tolerance)
 
     def _find_spread(
         self, sample: Sample, beta: Floats, free: Indices, scale: float | None = None
@@ -254,7 +249,7 @@ class ModalRegression(Method):
             len(sample) >= _SPREAD_ROWS_PER_PARAMETER * len(free)
             and spread_varies(fitted, residuals, scale)
             # Rows with leverage have small residuals whatever their spread.
-            and spread_varies(fitted, _corrected(sample, beta, scale, free), scale)
+            and spread_varies(fitted, corrected(sample, beta, scale, free), scale)
         ):
             return None
         return choose_spread(sample, fitted, len(free))
@@ -264,7 +259,7 @@ class ModalRegression(Method):
         sample: Sample,
         kept: Mask,
         suspects: Suspects,
-        anchor: _Anchor,
+        anchor: Anchor,
         free: Indices,
         stage: Stage,
     ) -> Tuned:
@@ -285,32 +280,3 @@ class ModalRegression(Method):
             solution = solve(used, loss, anchor.beta, free, tolerance=tolerance)
             scale = robust_scale(used, used.residuals(solution.beta), len(free))
         return Tuned(sample, kept, loss, free, solution, scale, anchor.spread, suspects)
-
-
-def _corrected(sample: Sample, beta: Floats, scale: float, free: Indices) -> Floats:
-    return bandwidths.corrected_residuals(sample, Modal(2 * scale), beta, free)
-
-
-def _iterate(sample: Sample, anchor: _Anchor, free: Indices, tolerance: float) -> _Anchor:
-    """Alternate the fit with its scale and spread. The limit does not depend on the way there."""
-    beta, scale, spread = anchor.beta, anchor.scale, anchor.spread
-    moved = 1.0
-    for iteration in range(200):
-        weighed = _Anchor(beta, scale, spread).weigh(sample)
-        precision = max(tolerance, min(moved, 1.0) * 1e-2)
-        previous = scale
-        scale = robust_scale(weighed, weighed.residuals(beta), len(free), scale, 0.1 * precision)
-        moved = abs(np.log(scale / previous)) if previous and iteration else 1.0
-        if spread is not None:
-            fitted = sample.fitted(beta)
-            # Uncorrected, a smaller spread would give rows leverage, and so a smaller spread again.
-            residuals = _corrected(weighed, beta, scale, free) * spread.relative(fitted)
-            before, spread = spread, update_spread(spread, fitted, residuals, scale)
-            moved += change(before, spread, fitted)
-            weighed = sample.reweighted(1 / spread.relative(fitted))
-        if moved < tolerance:
-            break
-        loss = Modal(float(bandwidths.MULTIPLES[0] * scale))
-        precision = max(tolerance, min(moved, LOOSE))
-        beta = solve(weighed, loss, beta, free, tolerance=precision, warm=iteration > 0).beta
-    return _Anchor(beta, scale, spread)

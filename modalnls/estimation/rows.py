@@ -18,6 +18,8 @@ _PULL_CUTOFF = 3.0
 # Beyond this variance ratio a linear forecast of g means nothing.
 _MOST_REACH = 50.0
 _REJECTED = 2.5
+# Each factor has one reference level; more than a few lost levels without a parameter are not that.
+_MOST_SHARED = 3
 
 
 def prediction_errors(
@@ -57,29 +59,64 @@ def readmit(
 def rescue_levels(
     sample: Sample, levels: Sequence[Indices], kept: Mask, beta: Floats, scale: float, free: Indices
 ) -> Floats:
-    """Refit where most rows of a factor level are rejected, so that a rare effect is not lost.
-
-    The new fit stands only if the level's own parameter took up the difference, which shows in
-    the other rows fitting as well as before.
-    """
-    loss = Modal(2 * scale)
-    residuals = sample.residuals(beta)
-    for level in levels:
-        level = level[kept[level]]
-        if not 2 * (np.abs(residuals[level]) > _REJECTED * scale).sum() >= len(level) > 0:
-            continue
-        others = kept & (np.abs(residuals) <= _REJECTED * scale)
-        others[level] = False
-        rows = others.copy()
-        rows[level] = True
-        # A parameter that these rows alone inform may have drifted anywhere, so it starts afresh.
-        fresh = beta.copy()
-        fresh[free[sample.gram(beta, free, others.astype(float)).diagonal() == 0]] = 0.0
-        part = sample.subset(rows)
-        trial = solve(part, SmoothAbsolute(scale), fresh, free, tolerance=LOOSE, max_iterations=60)
-        moved = solve(sample.subset(kept), loss, trial.beta, free, tolerance=LOOSE).beta
-        after = sample.residuals(moved)
-        rise = loss.terms(after).rho - loss.terms(residuals).rho
-        if rise[kept].sum() < 0 and rise[others].sum() < (len(free) + 5) * scale**2:
-            beta, residuals = moved, after
+    """Refit where most rows of a factor level are rejected, so that a rare effect is not lost."""
+    if not levels:
+        return beta
+    rejected = np.abs(sample.residuals(beta)) > _REJECTED * scale
+    lost = [
+        rows for level in levels if 2 * rejected[rows := level[kept[level]]].sum() >= len(rows) > 0
+    ]
+    if not lost:
+        return beta
+    used = sample.subset(kept)
+    informed = _rows_informing(used, beta, free)
+    shared = []
+    for rows in lost:
+        level = sample.subset(rows)
+        # A level's own parameter may have drifted anywhere, so it starts afresh.
+        fresh = np.where(np.isin(np.arange(len(beta)), free[informed == 0]), 0.0, beta)
+        inside = _rows_informing(level, fresh, free)
+        own = free[(inside > 0) & (inside >= informed)]
+        if len(own):
+            beta = _refit_level(level, beta, scale, own)
+        else:
+            shared.append(rows)
+    for rows in shared[:_MOST_SHARED]:
+        beta = _refit_with_others(sample, rows, kept, beta, scale, free)
     return beta
+
+
+def _rows_informing(sample: Sample, beta: Floats, free: Indices) -> Indices:
+    return np.sum([(J != 0).sum(axis=0) for _, J in sample.jacobians(beta, free)], axis=0)
+
+
+def _refit_level(level: Sample, beta: Floats, scale: float, own: Indices) -> Floats:
+    """Move the parameters that no other row depends on to the level's median, if that is better."""
+    loss, fresh = Modal(2 * scale), beta.copy()
+    fresh[own] = 0.0
+    fresh = solve(level, SmoothAbsolute(scale), fresh, own, tolerance=0.3, max_iterations=40).beta
+    trial = solve(level, loss, fresh, own, tolerance=0.1, max_iterations=20)
+    return trial.beta if trial.loss < loss.total(level.residuals(beta)) else beta
+
+
+def _refit_with_others(
+    sample: Sample, level: Indices, kept: Mask, beta: Floats, scale: float, free: Indices
+) -> Floats:
+    """Refit for a reference level, which has no parameter of its own.
+
+    The new fit stands only if the other rows fit as well as before.
+    """
+    loss, residuals = Modal(2 * scale), sample.residuals(beta)
+    others = kept & (np.abs(residuals) <= _REJECTED * scale)
+    others[level] = False
+    rows = others.copy()
+    rows[level] = True
+    trial = solve(
+        sample.subset(rows), SmoothAbsolute(scale), beta, free, tolerance=LOOSE, max_iterations=60
+    )
+    moved = solve(
+        sample.subset(kept), loss, trial.beta, free, tolerance=0.3, max_iterations=20
+    ).beta
+    rise = loss.terms(sample.residuals(moved)).rho - loss.terms(residuals).rho
+    harmless = rise[others].sum() < (len(free) + 5) * scale**2
+    return moved if rise[kept].sum() < 0 and harmless else beta

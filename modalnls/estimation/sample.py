@@ -21,6 +21,7 @@ _COPY_CELLS = 1 << 20
 MANY_ROWS = 5000
 # With this many parameters too, a Gram matrix costs many times a score, so it is reused.
 _MANY_PARAMETERS = 12
+_COSTLY_GRAM = 1e8
 # Residuals this small beside a typical response are rounding error.
 _RESOLUTION = 1e-11
 
@@ -246,7 +247,8 @@ class Sample:
 
     def reuses_gram(self, free: Indices) -> bool:
         """Say whether steps near the solution keep an earlier Gram matrix."""
-        return len(self.y) > MANY_ROWS and len(free) >= _MANY_PARAMETERS and self.g.ridge is None
+        costly = len(self.y) > MANY_ROWS or len(self.y) * len(free) ** 2 > _COSTLY_GRAM
+        return costly and len(free) >= _MANY_PARAMETERS and self.g.ridge is None
 
     def recent_gram(self, free: Indices) -> tuple[Floats, float, float] | None:
         """Return the last Gram matrix that `expand` weighed by w, with two sums of its weights."""
@@ -263,8 +265,9 @@ class Sample:
 
         On many rows, a Newton expansion rescales the last Gram matrix in place of summing one.
         """
-        recent = self.recent_gram(free) if newton else None
-        newton = newton and (recent is not None or (loss.has_newton and not self.reuses_gram(free)))
+        reused = self.reuses_gram(free)
+        recent = self.recent_gram(free) if newton and reused else None
+        newton = newton and (recent is not None or (loss.has_newton and not reused))
         total = squares = mass = heft = magnitude = 0.0
         score, gram = np.zeros(len(free)), np.zeros((len(free), len(free)))
         values = []
@@ -286,7 +289,7 @@ class Sample:
             squares += float(psi @ psi)
             mass += weight.sum()
             magnitude += float(weight @ self._squares[span])
-            if len(self.y) > MANY_ROWS:
+            if reused:
                 heft += float(bend @ (precision * precision))
         self._remember(beta, values)
         if recent is not None:
@@ -297,7 +300,7 @@ class Sample:
             score, gram = score - roughness @ ridge, gram + ridge.T @ ridge
         if not math.isfinite(total + gram.trace() + score @ score):
             total = np.inf
-        elif not newton and self.reuses_gram(free) and heft > 0:
+        elif not newton and heft > 0:
             self._memory["gram"] = self.g, free, gram, mass, heft
         return Expansion(beta, total, score, gram, squares / (mass or 1.0), magnitude, newton)
 

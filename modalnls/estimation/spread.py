@@ -63,7 +63,10 @@ class Spread:
         cut = int(_TAIL * len(level)) + 1 if len(level) > 4 else 0
         # A power stays sound for large values, but not too far beyond the data.
         high = level[-1 - cut] + (0.0 if self.offset is None else 5.0)
-        return replace(bare, low=level[cut], high=high, centre=level[len(level) // 2])
+        tenth, centre = level[len(level) // 10], level[len(level) // 2]
+        # A group of zeros is fitted ever closer to zero, and must not take the range with it.
+        low = level[cut] if self.offset is None else max(level[cut], tenth - 1.5 * (centre - tenth))
+        return replace(bare, low=low, high=high, centre=centre)
 
     def __str__(self) -> str:
         if self.offset is None:

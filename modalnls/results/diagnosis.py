@@ -8,7 +8,9 @@ import numpy as np
 from modalnls._typing import Indices
 from modalnls.estimation.losses import Modal, Squared
 from modalnls.estimation.methods import Tuned
+from modalnls.estimation.moments import Moments
 from modalnls.estimation.scale import find_mass_point
+from modalnls.estimation.terms import Terms
 from modalnls.exceptions import (
     BoundaryWarning,
     ConvergenceWarning,
@@ -28,6 +30,10 @@ if TYPE_CHECKING:
 _REJECTED = 0.05
 # Smaller clusters are often all outliers by chance.
 _SMALLEST_CLUSTER = 5
+# A level with a parameter of its own always keeps a row or two, wherever they happen to lie.
+_MOST = 0.8
+# In scales. A coefficient on its way to minus infinity is stopped by the tolerance, near here.
+_EXACT = 1e-5
 
 
 def is_exact(fit: Tuned) -> bool:
@@ -76,7 +82,15 @@ def parameter_findings(results: "Fitted") -> Iterator[ModalNLSWarning]:
 
 
 def _tangled_before_selection(results: "Fitted") -> Indices:
-    pilot = results.estimate.pilot
+    pilot, fit = results.estimate.pilot, results.fit
+    if pilot is not None and len(pilot.free) < len(pilot.beta):
+        # A grown pilot never held every column, so look for twins of those that were kept.
+        moments = Moments.at(fit, Terms(len(fit.beta)), fit.free, fit.beta)
+        twins = (moments.left == 0) & (moments.explained != 0).any(axis=0)
+        twins[fit.free] = False
+        share = np.abs(moments.explained[:, twins])
+        partners = fit.free[(share > 1e-6 * share.max(axis=0, initial=0)).any(axis=1)]
+        return np.union1d(partners, np.flatnonzero(twins))
     if pilot is None or not pilot.sample.g.has_local_optima:
         return np.zeros(0, dtype=int)
     return unidentified(pilot)
@@ -92,6 +106,14 @@ def _rows(results: "Fitted") -> Iterator[ModalNLSWarning]:
             f"Leverage is 1 in {rows}: the fit passes through such a row whatever its value, so "
             f"the data cannot check the standard error of {resting}."
         )
+    flat = np.abs(results.fit.sample.residuals(results.fit.beta)) < _EXACT * results.scale
+    if not results.exact and (
+        exact := [name for name, rows in data.levels.items() if len(rows) > 1 and flat[rows].all()]
+    ):
+        yield IdentificationWarning(
+            f"The group with {listing(exact)} is fitted exactly, so its standard error means "
+            "nothing. If its response is 0 throughout, its coefficient has no finite estimate."
+        )
     rejected = results.weights < _REJECTED
     if not isinstance(results.fit.loss, Modal):
         return
@@ -102,7 +124,7 @@ def _rows(results: "Fitted") -> Iterator[ModalNLSWarning]:
         )
         return
     rejected |= results.outliers
-    lost = [name for name, rows in data.levels.items() if rejected[rows].all()]
+    lost = [name for name, rows in data.levels.items() if rejected[rows].mean() >= _MOST]
     if isinstance(clusters := results.kind.dependence, Clusters):
         for codes in clusters.codes:
             gone = (np.bincount(codes, ~rejected) == 0) & (np.bincount(codes) >= _SMALLEST_CLUSTER)
@@ -110,8 +132,8 @@ def _rows(results: "Fitted") -> Iterator[ModalNLSWarning]:
             lost += [f"the cluster of {data.rows.describe(int(first))}" for first in firsts]
     if lost:
         yield IdentificationWarning(
-            f"Every row with {listing(lost)} is rejected as an outlier, so the fit says nothing "
-            "about that group."
+            f"The group with {listing(lost)} is rejected: all or nearly all of its rows are "
+            "outliers, so the fit says little about it."
         )
 
 

@@ -4,7 +4,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 from benchmarks import designs, robustness
-from modalnls import IdentificationWarning, PenalizedModalNLS, expmodel, linear
+from modalnls import (
+    IdentificationWarning,
+    ModalNLSWarning,
+    PenalizedModalNLS,
+    PenalizedNLS,
+    expmodel,
+    linear,
+)
 
 HARD = [name for name in robustness.CONTAMINATED if "40%" not in name or "vertical" in name]
 
@@ -124,3 +131,24 @@ def test_a_spread_over_many_orders_of_magnitude(seed):
     result = PenalizedModalNLS(y, X, expmodel).fit(None)
     assert_allclose(result.params[1:3], [1, -1], atol=0.07)
     assert_allclose(result.params[3], 0.8, atol=0.7)
+
+
+@pytest.mark.parametrize("model", [PenalizedModalNLS, PenalizedNLS])
+def test_a_level_of_zeros_is_named(survey, model):
+    data = survey.assign(y=survey.y.where(survey.year != 3, 0))
+    with pytest.warns(ModalNLSWarning) as caught:
+        result = model.from_formula("y ~ x1 + x2 + C(year)", data, g=expmodel).fit()
+    assert any("C(year) = 3 is fitted exactly" in str(warning.message) for warning in caught)
+    assert_allclose(result.params[["x1", "x2"]], [0.4, -0.3], atol=0.06)
+
+
+def test_groups_do_not_sink_under_strong_skew():
+    rng = np.random.default_rng(8)
+    data = pd.DataFrame({"group": np.repeat(np.arange(20), 50), "x": rng.normal(0, 2, 1000)})
+    effects = rng.normal(size=20)
+    data["y"] = np.exp(
+        data.x + effects[data.group] + (0.5 + data.group / 10) * rng.normal(size=1000)
+    )
+    result = PenalizedModalNLS.from_formula("y ~ 0 + C(group) + x", data, g=expmodel).fit(None)
+    assert_allclose(result.params["x"], 1, atol=0.1)
+    assert_allclose(result.params.iloc[:20], effects, atol=3)

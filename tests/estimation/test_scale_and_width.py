@@ -6,7 +6,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks import designs, robustness
-from modalnls import PenalizedCQR, PenalizedModalNLS, PenalizedNLS
+from modalnls import IdentificationWarning, PenalizedCQR, PenalizedModalNLS, PenalizedNLS
 from modalnls.estimation import sample
 
 
@@ -79,3 +79,10 @@ def test_pure_noise_selects_nothing():
     assert "0 of 400" in str(result.summary())
     with pytest.raises(ValueError, match="Too few rows"):
         result.model.fit(None)
+
+
+def test_a_twin_of_a_kept_column_is_named():
+    draw = designs.paper(np.random.default_rng(8), 200, 300)
+    draw.X[:, 7] = -2 * draw.X[:, 1]
+    with pytest.warns(IdentificationWarning, match="x2, x8: not separately"):
+        draw.fit()

@@ -1,7 +1,9 @@
 """Any input gives a fit, a ValueError or a TypeError: no other exception, no numpy warning."""
 
+import traceback
 import warnings
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -66,13 +68,15 @@ junk = st.recursive(
 
 @contextmanager
 def clean_failure():
-    with warnings.catch_warnings(), suppress(ValueError, TypeError):
+    with warnings.catch_warnings():
         warnings.simplefilter("error")
         warnings.simplefilter("ignore", ModalNLSWarning)
         try:
             yield
-        except np.linalg.LinAlgError as error:
-            raise AssertionError("a LinAlgError names no cause") from error
+        except (ValueError, TypeError) as error:
+            # An error from inside a dependency names no cause that the user could mend.
+            assert traceback.extract_tb(error.__traceback__)[-1].line.startswith("raise")
+            assert "modalnls" in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts
 
 
 def check(result):
@@ -161,8 +165,12 @@ def test_fit_arguments(name, value, cov_type):
 @given(st.sampled_from(["modal", "ls"]), st.data())
 def test_single_index(loss, data):
     n = data.draw(st.sampled_from([5, 16, 40]))
-    values = data.draw(st.sampled_from([st.floats(-1e60, 1e60), st.integers(-2, 2), st.floats(-9, 9)]))
+    values = data.draw(
+        st.sampled_from([st.floats(-1e60, 1e60), st.integers(-2, 2), st.floats(-9, 9)])
+    )
     shapes = [n, (n, data.draw(st.integers(1, 3))), (n, data.draw(st.integers(1, 2)))]
-    y, X, Z = (data.draw(arrays.arrays(float, s, elements=values, fill=st.nothing())) for s in shapes)
+    y, X, Z = (
+        data.draw(arrays.arrays(float, s, elements=values, fill=st.nothing())) for s in shapes
+    )
     with clean_failure():
         check(PenalizedSIVC(y, X, Z if data.draw(st.booleans()) else None).fit(loss))
