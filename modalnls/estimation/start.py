@@ -59,7 +59,9 @@ def descend(
     flipped = best.beta * guesses[0] < 0
     if flipped.any():
         # Of two mirror-image solutions, the user means the one with the start's signs.
-        best = _better(run(np.where(flipped, -best.beta, best.beta)), best, 0.01)
+        mirror, others = np.where(flipped, -best.beta, best.beta), free[~flipped[free]]
+        mirror = solve(sample, loss, mirror, others, tolerance=LOOSE, max_iterations=20).beta
+        best = _better(run(mirror), best, 0.01)
     return best
 
 

@@ -13,6 +13,7 @@ from modalnls.inference.sandwich import CovarianceType, Linearization, factorize
 
 # An added constant is offered as the cure only on evidence at this level.
 _CURE_LEVEL = 0.001
+_GROSS = 6.0
 
 
 class FormTest(NamedTuple):
@@ -65,9 +66,14 @@ def _score_test(linear: Linearization, extra: Floats, kind: CovarianceType) -> t
     return float(total @ solve_gram(meat, total)), extra.shape[1]
 
 
-def skewness(residuals: Floats) -> float:
-    """Return the octile skewness if it is both large and significant, else 0."""
-    low, middle, high = np.quantile(np.clip(residuals, -1e150, 1e150), [0.125, 0.5, 0.875])
+def skewness(fit: Tuned) -> float:
+    """Return the residuals' octile skewness if it is both large and significant, else 0."""
+    residuals = fit.used.residuals(fit.beta)
+    # Outliers on one side have no weight, so they do not move the centre that is estimated.
+    residuals = residuals[np.abs(residuals) < _GROSS * fit.scale]
+    if not len(residuals):
+        return 0.0
+    low, middle, high = np.quantile(residuals, [0.125, 0.5, 0.875])
     if not high > low:
         return 0.0
     skew = float((high + low - 2 * middle) / (high - low))

@@ -214,7 +214,7 @@ def _form_notes(results: "Results") -> Iterator[str]:
 def _centre_note(results: "Fitted") -> Iterator[str]:
     if getattr(results.settings.method, "bandwidth", None) == "mode":
         yield "The fit estimates the conditional mode, not the mean."
-    elif skew := skewness(results.fit.used.residuals(results.fit.beta)):
+    elif skew := skewness(results.fit):
         yield (
             f"The residuals are skewed to the {'right' if skew > 0 else 'left'}. The fit estimates "
             'a centre between the conditional mode and mean, not the mean; bandwidth="mode" '

@@ -187,3 +187,14 @@ def test_the_same_call_gives_the_same_result_and_leaves_numpy_alone(small):
     model = PenalizedModalNLS.from_formula("y ~ a*exp(b*x)", small, start={"a": 1e4, "b": -5})
     assert_array_equal(model.fit().params, model.fit().params)
     assert_array_equal(np.random.get_state()[1], state)  # noqa: NPY002
+
+
+@pytest.mark.parametrize("model", [PenalizedNLS, PenalizedModalNLS])
+def test_of_two_mirror_images_the_one_with_the_starts_signs(model):
+    dose = np.repeat(np.geomspace(0.01, 100, 12), 4)
+    y = 5 + 90 / (1 + (1.5 / dose) ** 1.2) + np.random.default_rng(3).normal(0, 3, 48)
+    formula = "y ~ low + (high - low) * dose**n / (half**n + dose**n)"
+    for n in (1, -1):
+        start = {"low": 0, "high": 50, "n": n, "half": 10}
+        result = model.from_formula(formula, {"y": y, "dose": dose}, start=start).fit()
+        assert_allclose(result.params["n"], 1.2 * n, atol=0.15)

@@ -1,3 +1,4 @@
+import json
 import pickle
 import subprocess
 import sys
@@ -173,3 +174,17 @@ def test_remove_data_removes_all_of_it(survey):
     assert_allclose(pickle.loads(content).predict(survey), predicted)
     with pytest.raises(ValueError, match="remove_data"):
         result.refit()
+
+
+@pytest.mark.parametrize("kind", ["modal", "quantiles", "single_index"])
+def test_version_1_still_opens(kind):
+    """These files and their numbers were written by release 0.1.0. Never write them again."""
+    expected = json.loads((SAVED / "version_1.json").read_text("utf-8"))
+    result = load(SAVED / f"version_1_{kind}.npz")
+    for name in ("params", "params_penalized", "bse", "alpha", "scale", "objective"):
+        assert_allclose(getattr(result, name), expected[kind][name], rtol=1e-9)
+    bands = result.get_prediction(pd.DataFrame(expected["new"])).summary_frame()
+    assert_allclose(bands, expected[kind]["bands"], rtol=1e-9)
+    assert_allclose(result.weights.sum(), expected[kind]["weight"], rtol=1e-9)
+    assert result.alpha in result.path["alpha"].to_numpy()
+    assert "Dropped" in str(result.summary())
