@@ -115,8 +115,10 @@ def _predictors_of_focus(pilot: Tuned, terms: Terms, settings: Settings) -> froz
     jacobian = pilot.sample.jacobian(pilot.beta, np.arange(terms.size))
     root = np.sqrt(pilot.loss.terms(pilot.sample.residuals(pilot.beta)).weight * pilot.kept)
     jacobian *= root[:, None]
-    # A missed control biases the effect and a spare one costs little, so the price is the lower.
-    second = Settings(LeastSquares(), SCAD(), criterion="bic", dependence=settings.dependence)
+    # A missed control biases the effect and a spare one costs little, so BIC is used where
+    # the columns are few enough for it.
+    criterion = "ebic" if is_wide(len(root), terms) else "bic"
+    second = Settings(LeastSquares(), SCAD(), criterion=criterion, dependence=settings.dependence)
     found = frozenset[int]()
     for j in terms.focus:
         target, jacobian[:, j] = jacobian[:, j].copy(), 0.0

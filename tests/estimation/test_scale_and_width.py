@@ -86,3 +86,11 @@ def test_a_twin_of_a_kept_column_is_named():
     draw.X[:, 7] = -2 * draw.X[:, 1]
     with pytest.warns(IdentificationWarning, match="x2, x8: not separately"):
         draw.fit()
+
+
+def test_focus_among_many_columns():
+    rng = np.random.default_rng(9)
+    X = rng.normal(size=(150, 300))
+    X[:, 5] = 0.8 * X[:, 0] + 0.6 * X[:, 5]
+    result = PenalizedModalNLS(X[:, 1] + rng.normal(size=150), X, focus=["x1"]).fit()
+    assert np.flatnonzero(result.selected).tolist() == [0, 1, 5]
