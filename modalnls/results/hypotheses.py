@@ -89,7 +89,13 @@ def pairwise(results: "Estimates", name: str, method: Any, alpha: float) -> Mult
     contrasts[:, term.positions] = matrix[second] - matrix[first]
     labels = [f"{levels[j]}-{levels[i]}" for i, j in zip(first, second, strict=True)]
     frame = t_test_multi(results, contrasts, method=method, alpha=alpha, contrast_names=labels)
-    return MultiCompResult(frame, contrasts, name, labels, matrix)
+    return MultiCompResult(
+        result_frame=frame,
+        contrasts=contrasts,
+        term=name,
+        contrast_labels=labels,
+        term_encoding_matrix=matrix,
+    )
 
 
 def delta(results: "Estimates", function: Any) -> ContrastResults:

@@ -44,8 +44,8 @@ def subplots(
 
 
 def plain(text: object) -> str:
-    """Keep matplotlib from reading a name as mathematics."""
-    return str(text).replace("$", r"\$")
+    """Keep matplotlib from reading a name as mathematics, or a leading underscore as "hide me"."""
+    return " " * str(text).startswith("_") + str(text).replace("$", r"\$")
 
 
 def plot_path(results: "Fitted") -> "Figure":
