@@ -18,6 +18,9 @@ from modalnls.estimation.sample import Sample
 # The solution is optimal when no step promises to lower the objective by this share.
 _TOLERANCE = 1e-11
 _MOST_PROGRAMS = 200
+# A vertex is reached in a few programs. A curved g can have its minimum on an edge instead, which
+# they only creep along; there it is enough that the slope is this many standard errors.
+_VERTEX_PROGRAMS, _EDGE_TOLERANCE = 40, 1e-3
 _HIGHS = {
     "primal_feasibility_tolerance": 1e-10,
     "dual_feasibility_tolerance": 1e-10,
@@ -67,7 +70,7 @@ class CheckProblem:
         """Return the parameters, the offsets, and whether they are optimal."""
         k, gaps = len(self.free), self._gaps(beta, offsets)
         radius, count = 1.0, int(8 * (k + len(offsets)) + np.sqrt(gaps.size * (k + 1)))
-        for _ in range(_MOST_PROGRAMS):
+        for attempt in range(_MOST_PROGRAMS):
             jacobian = self.sample.jacobian(beta, self.free)
             sizes = np.sqrt((jacobian**2).mean(axis=0))
             units = self.scale / np.where(sizes > 0, sizes, 1.0)
@@ -79,11 +82,12 @@ class CheckProblem:
             # Measured against the scale too, since one gross outlier can swell the objective.
             level = np.minimum(self._loss(gaps), 100 * self.weights * self.scale).sum()
             promised = kinks.fall(step) * self.scale
-            if (
-                promised
-                <= _TOLERANCE * level
-                + self.weights.sum() * self.sample.resolution * 1e-3 * len(gaps)
-            ):
+            slack = (
+                _TOLERANCE * level + 1e-3 * len(gaps) * self.weights.sum() * self.sample.resolution
+            )
+            if attempt > _VERTEX_PROGRAMS:
+                slack += _EDGE_TOLERANCE * np.sqrt(len(gaps)) * self.scale**2 * np.abs(step).max()
+            if promised <= slack:
                 return beta, offsets, True
             moved = self._moved(beta, step[:k], units), offsets + self.scale * step[k:]
             after = self._gaps(*moved)

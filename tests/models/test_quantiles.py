@@ -149,3 +149,16 @@ def test_the_workflow(survey, tmp_path, alpha):
 def test_bad_levels_are_named(small, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         PenalizedCQR(small.y, small.x).fit(**options)
+
+
+def test_no_other_optimizer_improves_a_nonlinear_fit():
+    for seed in np.random.SeedSequence(7).spawn(12):
+        draw = designs.paper(np.random.default_rng(seed), 60, 3, "mixture")
+        result = draw.fit(PenalizedCQR, penalty=None, quantiles=[0.5])
+        polished = optimize.minimize(
+            lambda b, draw=draw: np.abs(draw.y - expmodel(draw.X, b)).sum() / 2,
+            result.params,
+            method="Nelder-Mead",
+        )
+        assert result.converged
+        assert_allclose(result.objective, polished.fun, rtol=1e-6)
