@@ -37,10 +37,10 @@ DEPENDENCE: dict[str, tuple[Noise, dict[str, Any]]] = {
 
 
 def _dependent(
-    noise: Noise, g: MeanFunction, options: dict[str, Any], rng: Generator
+    noise: Noise, g: MeanFunction, variance: float, options: dict[str, Any], rng: Generator
 ) -> dict[str, float]:
     X, beta = (
-        with_constant((1 if g is linear else 0.5**0.5) * noise(rng, 12)),
+        with_constant(variance**0.5 * noise(rng, 12)),
         sparse(13, 0.5, 1, 2 / 3, 0.5),
     )
     errors = np.where(rng.random(1000) < 0.1, rng.normal(0, 9, 1000), noise(rng, 1)[:, 0])
@@ -57,13 +57,16 @@ def dependence(runner: Runner) -> list[Row]:
     """n = 1000, p = 12, 10% gross errors, 500 draws. The tests are of one true zero, at 5%."""
     rows = []
     for name, (noise, options) in DEPENDENCE.items():
-        for g in (linear, expmodel):
-            results = runner.run(f"{name} {g}", partial(_dependent, noise, g, options), 500)
+        for g, variance in ((linear, 1.0), (linear, 0.5), (expmodel, 0.5)):
+            results = runner.run(
+                f"{name} {g} {variance}", partial(_dependent, noise, g, variance, options), 500
+            )
             rows.append(
                 {
                     "rows": name,
-                    "g": g.name,
+                    "g, var(x)": f"{g.name}, {variance:g}",
                     "coverage": mean(results["coverage"]),
+                    "IC": f"{results['IC'].mean():.3f}",
                     "noise kept": share(results["noise"]),
                     "wald_test": share(results["wald"]),
                     "compare_restricted": share(results["compare"]),

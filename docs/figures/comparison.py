@@ -1,11 +1,11 @@
-"""Draw the measured errors of Table 1."""
+"""Draw the measured errors of Table 1. Sphinx runs this from its own folder."""
 
 import re
 from pathlib import Path
 
 from matplotlib import pyplot
 
-lines = Path(__file__).with_name("comparison_table_one.txt").read_text("utf-8").splitlines()
+lines = Path("comparison_table_one.txt").read_text("utf-8").splitlines()
 rows = [re.split(r"\s{2,}", line) for line in lines[3:-1]]
 laws = list(dict.fromkeys(row[0] for row in rows))
 colours = {"MR": "#0072B2", "PLS": "#D55E00", "WCQR": "#009E73", "oracle": "0.6"}

@@ -205,7 +205,7 @@ def fit_notes(results: "Fitted") -> Iterator[str]:
 def _form_notes(results: "Results") -> Iterator[str]:
     form = results.form_test
     if form is not None and form.constant_mends:
-        cure = "g=shifted_expmodel" if results.model.g is expmodel else "adding one to g"
+        cure = "g=shifted_expmodel" if results.model.g.name == expmodel.name else "adding one to g"
         yield f"RESET rejects the mean function, and an added constant would mend it: try {cure}."
     elif form is not None and form.pvalue < _FORM_LEVEL:
         yield "RESET rejects the mean function's form: the residuals bend with the fitted values."
