@@ -59,11 +59,14 @@ def screen(sample: Sample, parameters: int, search_rows: int) -> Suspects:
         distance[span] = sizes.max(axis=1)
         row, along = np.nonzero(sizes > cutoff)
         far.append((row + span.start, 2 * along + (z[row, along] > 0), sizes[row, along]))
+    row, side, size = map(np.concatenate, zip(*far, strict=True))
+    clumps = _clumps(row, side, size, n)
+    # A tight clump narrows every column's spread, so that good rows would crowd it off the list.
+    for clump in clumps:
+        distance[clump] += _GROSS_CUTOFF
     rank = n - 1 - spare
     rows = distance > max(cutoff, np.partition(distance, rank)[rank]) * (1 + 1e-9)
-    row, side, size = map(np.concatenate, zip(*far, strict=True))
-    held = rows[row]
-    return Suspects(rows, _clumps(row[held], side[held], size[held], n))
+    return Suspects(rows, [clump[rows[clump]] for clump in clumps if rows[clump].any()])
 
 
 def locate(X: Floats) -> tuple[Floats, Floats]:

@@ -94,3 +94,11 @@ def test_focus_among_many_columns():
     X[:, 5] = 0.8 * X[:, 0] + 0.6 * X[:, 5]
     result = PenalizedModalNLS(X[:, 1] + rng.normal(size=150), X, focus=["x1"]).fit()
     assert np.flatnonzero(result.selected).tolist() == [0, 1, 5]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tight_cluster_among_many_columns_is_held_out_whole(seed):
+    draw = robustness.false_signal(np.random.default_rng(seed), 0.3, n=3000, p=50)
+    result = draw.fit()
+    assert result.fit.suspects.rows[:900].mean() > 0.99
+    assert_allclose(result.params, draw.truth, atol=0.1)
