@@ -106,6 +106,11 @@ def plot_fit(results: "Fitted", x: str | None, alpha: float) -> "Figure":
         order = order[~results.outliers[order]] if not results.outliers.all() else order
         grid, bands = across[order], predict(results, None, None).summary_frame(alpha).iloc[order]
         half = results.quantile(alpha) * np.sqrt(error_variance(results, grid))
+        # Rows with one fitted value differ in its precision, so the band shows the typical row's.
+        errors = bands["mean_se"].rolling(len(grid) // 10 + 1, 1, center=True).median().to_numpy()
+        errors = errors * results.quantile(alpha)
+        bands = bands.assign(mean_ci_lower=grid - errors, mean_ci_upper=grid + errors)
+        half = np.hypot(half, errors)
         bands = bands.assign(obs_ci_lower=grid - half, obs_ci_upper=grid + half)
     else:
         across, up, grid, bands = _along(results, x, factors, alpha)
@@ -246,6 +251,7 @@ def plot_diagnostics(results: "Fitted") -> "Figure":
         xlabel="leverage at full weight",
         ylabel="weight" if modal else "residual, in scales",
     )
+    panels[2].locator_params(axis="x", nbins=5)
     if results.outliers.any():
         panels[2].legend(frameon=False)
     if isinstance(fit.loss, Modal):
