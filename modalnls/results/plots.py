@@ -107,8 +107,8 @@ def plot_fit(results: "Fitted", x: str | None, alpha: float) -> "Figure":
         grid, bands = across[order], predict(results, None, None).summary_frame(alpha).iloc[order]
         half = results.quantile(alpha) * np.sqrt(error_variance(results, grid))
         # Rows with one fitted value differ in its precision, so the band shows the typical row's.
-        errors = bands["mean_se"].rolling(len(grid) // 10 + 1, 1, center=True).median().to_numpy()
-        errors = errors * results.quantile(alpha)
+        ratios = (bands["mean_se"] / half).rolling(len(grid) // 10 + 1, 1, center=True).median()
+        errors = ratios.to_numpy() * half * results.quantile(alpha)
         bands = bands.assign(mean_ci_lower=grid - errors, mean_ci_upper=grid + errors)
         half = np.hypot(half, errors)
         bands = bands.assign(obs_ci_lower=grid - half, obs_ci_upper=grid + half)
