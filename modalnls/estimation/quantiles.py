@@ -1,6 +1,7 @@
 """Composite quantile regression: a smoothed loss for the search, and its weights."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy import optimize, special
@@ -131,31 +132,18 @@ class CompositeQuantiles(Method):
     def _tune(self, sample: Sample, beta: Floats, free: Indices, tolerance: float) -> Tuned:
         """Settle the fit under fixed weights first, so that the optimal ones cannot chase it."""
         weights = np.array(self.weights or [1.0] * len(self.levels))
+        descend = partial(
+            solve, sample, free=free, tolerance=max(tolerance, 1e-6), max_iterations=200, warm=True
+        )
         for _ in range(30):
             loss = self._loss(sample, beta, free, weights)
-            solution = solve(
-                sample,
-                loss,
-                beta,
-                free,
-                tolerance=max(tolerance, 1e-6),
-                max_iterations=200,
-                warm=True,
-            )
+            solution = descend(loss, beta)
             beta = solution.beta
             if not solution.iterations or not solution.converged:
                 break
         if self.weights is None and len(weights) > 1:
             loss = self._loss(sample, beta, free, None)
-            solution = solve(
-                sample,
-                loss,
-                beta,
-                free,
-                tolerance=max(tolerance, 1e-6),
-                max_iterations=200,
-                warm=True,
-            )
+            solution = descend(loss, beta)
         return Tuned(sample, np.ones(len(sample), dtype=bool), loss, free, solution, loss.scale)
 
     def _loss(
