@@ -14,7 +14,7 @@ from modalnls import (
     PenalizedNLS,
     expmodel,
 )
-from tests.reference import needs_reference, read
+from tests.reference import load
 
 CES = "log(Y) ~ a - v/rho*log(d*K**-rho + (1-d)*L**-rho)"
 both_models = pytest.mark.parametrize("model", [PenalizedNLS, PenalizedModalNLS])
@@ -38,7 +38,7 @@ def assert_is_the_known_fit(model, unit=1.0):
 
 
 def equipment():
-    data = read("data/Equipment.csv")
+    data = load("Equipment")
     return pd.DataFrame({"Y": data.valueadded, "K": data.capital, "L": data.labor}).div(
         data.firms, axis=0
     )
@@ -115,11 +115,10 @@ def test_exact_data(small, model):
     assert "b (exact)" in str(result.summary())
 
 
-@needs_reference
 def test_errors_stop_changing_as_an_outlier_grows():
     results = []
     for rate in (60, 6000):
-        data = read("data/Puromycin_treated.csv")
+        data = load("Puromycin_treated")
         data.loc[11, "rate"] = rate
         start = {"Vm": 200, "K": 0.1}
         results.append(
@@ -129,26 +128,21 @@ def test_errors_stop_changing_as_an_outlier_grows():
     assert_allclose(results[0].bse, results[1].bse, rtol=1e-2)
 
 
-@needs_reference
 def test_a_mass_point_is_named():
-    model = PenalizedModalNLS.from_formula(
-        "area ~ temp + RH + wind + rain", read("data/forestfires.csv")
-    )
+    model = PenalizedModalNLS.from_formula("area ~ temp + RH + wind + rain", load("forestfires"))
     with pytest.warns(MassPointWarning, match="48%"):
         result = model.fit()
     assert result.scale > 1
     assert "mass point" in str(result.summary())
 
 
-@needs_reference
 def test_gravity_with_zero_flows():
     formula = "flow ~ log(distw) + log(gdp_o) + log(gdp_d)"
-    result = PenalizedModalNLS.from_formula(formula, read("data/gravity80.csv"), g=expmodel).fit()
+    result = PenalizedModalNLS.from_formula(formula, load("gravity80"), g=expmodel).fit()
     assert result.converged
     assert -1.4 < result.params["log(distw)"] < -0.7
 
 
-@needs_reference
 @pytest.mark.parametrize("rho", [0, 0.5])
 def test_ces_formula(rho):
     model = PenalizedNLS.from_formula(
@@ -158,7 +152,6 @@ def test_ces_formula(rho):
     assert_allclose([result.params["rho"], result.bse["rho"]], [1.340, 1.412], atol=6e-4)
 
 
-@needs_reference
 def test_an_estimate_on_its_bound_has_no_test():
     start = {"a": 1, "v": 1, "rho": 3, "d": 0.5}
     model = PenalizedNLS.from_formula(CES, equipment(), start=start, bounds={"rho": (2, None)})

@@ -1,5 +1,6 @@
 """Results from R and NIST."""
 
+import json
 import warnings
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from modalnls import ExactFitWarning, MassPointWarning, PenalizedModalNLS, PenalizedNLS
-from tests.reference import build, cases, nist_problems, read
+from tests.reference import build, cases, load, reference_file
 
 
 @cases("nls")
@@ -36,7 +37,7 @@ def test_modal_matches_r(case):
 @cases("penalized_ls")
 def test_penalized_least_squares_matches_ncvreg(case):
     model = PenalizedNLS.from_formula(
-        "wage ~ " + " + ".join(case["predictors"]), read(case["data"])
+        "wage ~ " + " + ".join(case["predictors"]), load(case["data"])
     )
     result = model.fit(case["penalty"], alpha=case["lambda"])
     assert_allclose(result.params, case["values"]["coef"], rtol=1e-6, atol=0)
@@ -54,7 +55,7 @@ FLAGGED = {
 def test_default_fit_finds_robustbases_solution(case):
     values = case["values"]
     if "se" in values:
-        data = read(case["data"])
+        data = load(case["data"])
         terms = " + ".join(data.columns.drop(case["response"]))
         result = PenalizedModalNLS.from_formula(f"{case['response']} ~ {terms}", data).fit(None)
         assert (abs(result.params - values["coef"]) < 1.5 * np.array(values["se"])).all()
@@ -68,14 +69,22 @@ def test_default_fit_finds_robustbases_solution(case):
     assert required <= set(np.flatnonzero(result.outliers) + 1) <= required | allowed
 
 
-@nist_problems()
+# Listed here so that each is collected, and reported as skipped, without the reference folder.
+NIST = """Bennett5 BoxBOD Chwirut1 Chwirut2 DanWood ENSO Eckerle4 Gauss1 Gauss2 Gauss3 Hahn1 Kirby2
+Lanczos1 Lanczos2 Lanczos3 MGH09 MGH10 MGH17 Misra1a Misra1b Misra1c Misra1d Nelson Rat42 Rat43
+Roszman1 Thurber"""
+
+
+@pytest.mark.parametrize("name", NIST.split())
 @pytest.mark.parametrize("start", ["start1", "start2"])
-def test_nist(problem, start):
-    arguments = f"{problem['response']} ~ {problem['model']}", read(f"nist/{problem['data']}")
+def test_nist(name, start):
+    problems = json.loads(reference_file("nist/problems.json").read_text("utf-8"))
+    (problem,) = (problem for problem in problems if problem["name"] == name)
+    arguments = f"{problem['response']} ~ {problem['model']}", load(f"nist/{name}")
     hint = dict(zip(problem["params"], problem[start], strict=True))
     result = PenalizedNLS.from_formula(*arguments, start=hint).fit(None, cov_type="nonrobust")
     assert_allclose(result.params, problem["certified"], rtol=1e-6)
-    if problem["name"] != "Lanczos1":
+    if name != "Lanczos1":
         assert_allclose(result.bse, problem["certified_sd"], rtol=1e-4)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ExactFitWarning)

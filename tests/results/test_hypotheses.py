@@ -4,7 +4,6 @@ from numpy.testing import assert_allclose
 
 from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel, log_ces
 from tests.models.test_cases import CES, equipment
-from tests.reference import needs_reference
 
 FORMULA = "y ~ x1 + x2 + z1 + union + region"
 
@@ -64,7 +63,6 @@ def test_delta_is_a_change_of_parameters(survey):
         logs.delta("a + c")
 
 
-@needs_reference
 def test_the_elasticity_of_substitution():
     formula = PenalizedNLS.from_formula(
         CES, equipment(), start={"a": 1, "v": 1, "rho": 0, "d": 0.5}

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 from benchmarks import robustness
 from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel
-from tests.reference import needs_reference, read
+from tests.reference import load
 
 
 def test_one_effect_for_a_variable_and_its_square(small):
@@ -104,11 +104,10 @@ def test_an_incomplete_row_has_no_band(result, survey):
     assert_allclose(bands["mean"], result.predict(new))
 
 
-@needs_reference
 def test_bands_stop_changing_as_an_outlier_grows():
     bands = []
     for rate in (60, 6000):
-        data = read("data/Puromycin_treated.csv")
+        data = load("Puromycin_treated")
         data.loc[11, "rate"] = rate
         result = PenalizedModalNLS.from_formula("rate ~ michaelis_menten(conc)", data).fit()
         bands.append(result.get_prediction({"conc": [0.05, 1]}).summary_frame())
