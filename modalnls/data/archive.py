@@ -5,17 +5,27 @@ It is a zip archive, as written by `numpy.savez`. The member `document` holds UT
 and the labels that JSON lacks.
 """
 
+import errno
 import json
 import os
+import re
 import uuid
-from datetime import date, datetime
+import zipfile
+from datetime import date, datetime, timedelta
 from decimal import Decimal
+from math import prod
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
+
+# Labels are stored once and ranges by their ends, so a file stands for more bytes than it has.
+_MAX_EXPANSION = 200
+_NULLABLE = re.compile(r"U?Int\d+|Float\d+|boolean|period\[[\w-]+\]")
+# pandas would read a zone that starts with "dateutil/" from any path.
+_ZONE = re.compile(r"(?!dateutil/)\w[\w/:+-]*")
 
 
 def write(path: str | PathLike[str], document: dict[str, Any]) -> None:
@@ -23,6 +33,9 @@ def write(path: str | PathLike[str], document: dict[str, Any]) -> None:
     arrays: dict[str, Any] = {}
     text = json.dumps(document, default=lambda value: _encode(value, arrays))
     target = Path(path).resolve()
+    # A rename asks only for the folder's permission.
+    if target.exists() and not (target.stat().st_mode & 0o222 and os.access(target, os.W_OK)):
+        raise PermissionError(errno.EACCES, "The file is read-only", str(path))
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
         with temporary.open("xb") as file:
@@ -38,9 +51,41 @@ def write(path: str | PathLike[str], document: dict[str, Any]) -> None:
 
 def read(path: str | PathLike[str]) -> Any:
     """Return the document, with its arrays and columns in place."""
-    with open(path, "rb") as file, np.load(file, allow_pickle=False) as members:
-        text = members["document"].tobytes().decode()
+    with open(path, "rb") as file:
+        members = _Members(file)
+        text = members.take("document").tobytes().decode()
         return json.loads(text, object_hook=lambda item: _decode(item, members))
+
+
+class _Members:
+    """Hands out each array once, and nothing larger than the file can account for."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._zip, self._size = zipfile.ZipFile(file), os.fstat(file.fileno()).st_size
+        self._unread = {member.filename: member for member in self._zip.infolist()}
+        self._allowance = _MAX_EXPANSION * self._size
+        if sum(member.file_size for member in self._unread.values()) > self._size or any(
+            member.compress_type != zipfile.ZIP_STORED for member in self._unread.values()
+        ):
+            raise ValueError("The members are compressed, or claim more than the file holds.")
+
+    def take(self, name: str) -> Any:
+        member = self._unread.pop(f"{name}.npy")
+        with self._zip.open(member) as stream:
+            if np.lib.format.read_magic(stream) != (1, 0):
+                raise ValueError(f"{name} is not a plain array.")
+            shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+            if not dtype.itemsize or prod(shape) * dtype.itemsize > member.file_size:
+                raise ValueError(f"{name} claims more than it holds.")
+            # An array with no elements can still have a long axis.
+            self.spend(max(shape, default=0))
+            stream.seek(0)
+            return np.lib.format.read_array(stream, allow_pickle=False)
+
+    def spend(self, size: int) -> None:
+        self._allowance -= size
+        if self._allowance < 0:
+            raise ValueError("The document stands for more than the file holds.")
 
 
 def _encode(value: Any, arrays: dict[str, Any]) -> Any:
@@ -51,6 +96,8 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
         return {"$range": [value.start, value.stop, value.step, value.name]}
     if isinstance(value, pd.MultiIndex):
         return {"$levels": [value.get_level_values(j) for j in range(value.nlevels)]}
+    if isinstance(value, pd.CategoricalIndex):
+        value = value.remove_unused_categories()
     if isinstance(value, pd.Index):
         return {"$index": [pd.Series(value), value.name]}
     if isinstance(value, pd.Series):
@@ -64,13 +111,27 @@ def _encode_column(column: pd.Series) -> dict[str, Any]:
         return {"$categorical": [labels.codes.to_numpy(), labels.categories, labels.ordered]}
     if isinstance(column.dtype, np.dtype) and column.dtype != object:
         return {"$column": column.to_numpy()}
+    if isinstance(column.dtype, pd.DatetimeTZDtype) and _ZONE.fullmatch(zone := str(column.dt.tz)):
+        return {"$zoned": [column.dt.tz_convert(None), zone]}
     codes, values = pd.factorize(column)
-    return {"$labels": [codes, values.tolist()]}
+    labels = {"$labels": [codes, values.tolist()]}
+    if _NULLABLE.fullmatch(str(column.dtype)):
+        return {"$typed": [labels, str(column.dtype)]}
+    # Arrow's numbers and dates, and zones without a name, come back as their values suggest.
+    return labels if column.dtype.kind in "OU" else {"$typed": [labels, None]}
 
 
 def _encode_label(value: Any) -> Any:
+    if isinstance(value, np.timedelta64):
+        value = pd.Timedelta(value)
     if isinstance(value, np.number | np.bool_ | np.str_):
         return value.item()
+    if isinstance(value, np.datetime64):
+        value = pd.Timestamp(value)
+    if isinstance(value, timedelta):
+        return {"$duration": pd.Timedelta(value).isoformat()}
+    if isinstance(value, uuid.UUID):
+        return {"$uuid": str(value)}
     if isinstance(value, datetime):
         return {"$time": [value.isoformat(), getattr(value.tzinfo, "key", None)]}
     if isinstance(value, date):
@@ -84,11 +145,12 @@ def _encode_label(value: Any) -> Any:
     raise TypeError(f"Cannot save the value {value!r}, of type {type(value).__name__}.")
 
 
-def _decode(item: dict[str, Any], members: Any) -> Any:
+def _decode(item: dict[str, Any], members: _Members) -> Any:
     match item:
         case {"$array": name}:
-            return members[name]
+            return members.take(name)
         case {"$range": [start, stop, step, name]}:
+            members.spend(8 * len(range(start, stop, step)))
             return pd.RangeIndex(start, stop, step, name=name)
         case {"$levels": levels}:
             return pd.MultiIndex.from_arrays(levels)
@@ -99,16 +161,33 @@ def _decode(item: dict[str, Any], members: Any) -> Any:
         case {"$categorical": [codes, categories, ordered]}:
             return pd.Series(pd.Categorical.from_codes(codes, categories, ordered))
         case {"$labels": [codes, values]}:
-            labels = [tuple(value) if isinstance(value, list) else value for value in values]
-            return pd.Series([*labels, None], dtype=object).take(codes).reset_index(drop=True)
-        case {"$time": [text, zone]}:
+            labels = [*map(_hashable, values), None]
+            members.spend(np.array([len(str(label)) for label in labels])[codes].sum() // 8)
+            return pd.Series(labels, dtype=object).take(codes).reset_index(drop=True)
+        case {"$typed": [column, dtype]} if dtype is None or _NULLABLE.fullmatch(dtype):
+            return column.astype(dtype) if dtype else column.infer_objects()
+        case {"$zoned": [column, zone]} if _ZONE.fullmatch(zone):
+            return column.dt.tz_localize("UTC").dt.tz_convert(zone)
+        case {"$mapping": pairs}:
+            return {_hashable(key): value for key, value in pairs}
+        case {"$uuid": text}:
+            return uuid.UUID(text)
+        case {"$duration": text}:
+            return pd.Timedelta(text)
+        case {"$time": [text, zone]} if zone is None or _ZONE.fullmatch(zone):
             return pd.Timestamp(text).tz_convert(zone) if zone else pd.Timestamp(text)
         case {"$date": text}:
             return date.fromisoformat(text)
-        case {"$decimal": text}:
+        case {"$decimal": text} if abs(Decimal(text).adjusted()) < 1000:
             return Decimal(text)
         case {"$period": [ordinal, frequency]}:
             return pd.Period(ordinal=ordinal, freq=frequency)
         case {"$interval": [left, right, closed]}:
             return pd.Interval(left, right, closed)
+    if any(key.startswith("$") for key in item):
+        raise ValueError(f"Cannot read {', '.join(item)}.")
     return item
+
+
+def _hashable(label: Any) -> Any:
+    return tuple(map(_hashable, label)) if isinstance(label, list) else label

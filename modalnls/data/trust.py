@@ -7,13 +7,19 @@ import numpy as np
 
 _SYNTAX = (
     *(ast.Expression, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Call, ast.keyword),
-    *(ast.Constant, ast.List, ast.Tuple, ast.Dict, ast.Load),
+    *(ast.Constant, ast.List, ast.Tuple, ast.Dict, ast.Subscript, ast.Load),
     *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
 )
+DATE_PARTS = {
+    *("year", "quarter", "month", "day", "hour", "minute", "second", "days", "seconds"),
+    *("weekday", "dayofweek", "day_of_week", "dayofyear", "day_of_year", "days_in_month"),
+}
+# `cost.py` must know each of these that can make a value larger than its arguments.
 _ATTRIBUTES = {
     *(name for name, value in vars(np).items() if isinstance(value, np.ufunc)),
     *("pi", "e", "inf", "where", "clip", "round", "astype", "isin", "between", "digitize"),
-    *("mean", "median", "std", "min", "max"),
+    *("mean", "median", "std", "min", "max", "map", "cut", "qcut", "Timestamp", "dt"),
+    *DATE_PARTS,
 }
 _BUILTINS = {"int", "float", "bool", "round", "pow", "min", "max"}
 

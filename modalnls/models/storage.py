@@ -4,8 +4,10 @@ A file holds the data that was used, the call that built the model, and every fi
 builds the model again and attaches those numbers; it never refits.
 """
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from datetime import date, timedelta
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -17,13 +19,18 @@ from modalnls import exceptions
 from modalnls._typing import Floats, Indices
 from modalnls.data import archive
 from modalnls.data.arrays import ColumnEncoder
+from modalnls.data.cost import refuse_costly
+from modalnls.data.dataset import Rows
+from modalnls.data.design import MAX_COLUMNS
 from modalnls.data.formula import FormulaEncoder
 from modalnls.data.scope import Untrusted
+from modalnls.data.syntax import cut_blocks, prepare, split_formula
 from modalnls.estimation.losses import Loss, Modal, Squared
 from modalnls.estimation.methods import LeastSquares, Method, ModalRegression, Tuned
 from modalnls.estimation.penalties import PENALTIES, Penalty
 from modalnls.estimation.procedure import Estimate, Penalized, Settings, Trace
 from modalnls.estimation.quantiles import CompositeLoss, CompositeQuantiles
+from modalnls.estimation.sample import Sample
 from modalnls.estimation.solver import Solution
 from modalnls.estimation.spread import Spread
 from modalnls.functions.base import Restricted
@@ -32,15 +39,16 @@ from modalnls.functions.expression import Expression
 from modalnls.functions.splines import VaryingCoefficients
 from modalnls.inference.dependence import Autocorrelation, Clusters
 from modalnls.inference.sandwich import Covariance, CovarianceType
+from modalnls.models.assembly import spelled
 from modalnls.models.base import DataModel
 from modalnls.models.least_squares import PenalizedNLS
 from modalnls.models.modal import PenalizedModalNLS
 from modalnls.models.parametric import PenalizedModel
-from modalnls.models.quantiles import PenalizedCQR
+from modalnls.models.quantiles import MAX_QUANTILES, PenalizedCQR
 from modalnls.models.single_index import PenalizedSIVC
 from modalnls.results.fitted import Fitted, Record, ResultsWrapper
 
-FORMAT, VERSION = "modalnls results", 1
+FORMAT, VERSION = "modalnls results", 2
 
 # The keys of these tables, and the fields listed here, are the format. They outlive any renaming.
 _MODELS: dict[str, Any] = {
@@ -106,10 +114,28 @@ class _UnsavedPenalty(Penalty):
         return self.label
 
 
+class _SavedRows(Rows):
+    """Rows whose dropped labels are unknown: in `index`, each repeats the label of a used row."""
+
+    @property
+    def _alone(self) -> Rows:
+        return Rows(self.labels, np.ones(len(self.labels), dtype=bool), self.labelled)
+
+    def describe(self, position: int) -> str:
+        return Rows.describe(self._alone if self.labels.is_unique else self, position)
+
+    def align(self, values: Any, name: str) -> pd.Series:
+        if not (self.labelled and isinstance(values, pd.Series | pd.DataFrame)):
+            return super().align(values, name)
+        if len(values) == len(self.used) and values.index[self.used].equals(self.labels):
+            values = values[self.used]
+        return self._alone.align(values, name)
+
+
 def _pack(part: Any) -> Any:
-    for kind, (cls, fields) in _PARTS.items():
+    for kind, (cls, names) in _PARTS.items():
         if type(part) is cls:
-            return {"kind": kind, **{field: getattr(part, field) for field in fields}}
+            return {"kind": kind, **{name: getattr(part, name) for name in names}}
     if isinstance(part, Penalty):
         return {"kind": "user's penalty", "label": str(part)}
     assert part is None, part
@@ -121,9 +147,19 @@ def _unpack(record: dict[str, Any] | None) -> Any:
         return None
     if record["kind"] == "user's penalty":
         return _UnsavedPenalty(record["label"])
-    cls, fields = _PARTS[record["kind"]]
-    values = (record[field] for field in fields)
+    cls, names = _PARTS[record["kind"]]
+    values = [record[name] for name in names]
+    if cls not in (Covariance, Trace):
+        # Anything else would broadcast against the rows.
+        limit = MAX_QUANTILES if cls in (CompositeQuantiles, CompositeLoss) else np.inf
+        arrays = [np.asarray(value) for value in values]
+        _check(all(a.ndim < 2 + (cls is Clusters) and a.size <= limit for a in arrays), "a part")
     return cls(*(tuple(value) if isinstance(value, list) else value for value in values))
+
+
+def _check(sound: object, what: str) -> None:
+    if not sound:
+        raise IndexError(f"{what} has an impossible size")
 
 
 def save(results: Fitted, path: str | PathLike[str]) -> None:
@@ -139,7 +175,7 @@ def save(results: Fitted, path: str | PathLike[str]) -> None:
 
 def _data(model: DataModel) -> dict[str, Any]:
     data, encoder = model.dataset, model.dataset.encoder
-    record = {"index": data.rows.index, "used": data.rows.used, "labelled": data.rows.labelled}
+    record = {"index": data.rows.labels, "used": data.rows.used, "labelled": data.rows.labelled}
     record |= {"weights": data.weights, "response": data.response}
     if isinstance(encoder, ColumnEncoder):
         return record | {
@@ -148,17 +184,39 @@ def _data(model: DataModel) -> dict[str, Any]:
             "columns": data.columns if encoder.named else None,
         }
     assert isinstance(encoder, FormulaEncoder)
-    constants = [[k, v] for k, v in encoder.scope.outside.items() if _is_constant(v)]
-    columns = [[name, column] for name, column in data.sources.items()]
+    constants = [[k, _constant(v)] for k, v in encoder.scope.outside.items() if _is_constant(v)]
+    stated = f"{model.formula} {getattr(model, 'index_formula', '')} {constants}"
+    columns = [[name, _trimmed(column, stated)] for name, column in data.sources.items()]
     return record | {"formula": model.formula, "table": columns, "constants": constants}
 
 
 def _is_constant(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _is_constant(list(value.items()))
     if isinstance(value, list | tuple):
         return all(map(_is_constant, value))
-    return isinstance(value, int | float | str | np.number) or (
-        isinstance(value, np.ndarray) and value.dtype != object
-    )
+    plain = int | float | str | date | timedelta | np.number | np.bool_ | np.datetime64 | None
+    return isinstance(value, plain) or (isinstance(value, np.ndarray) and value.dtype != object)
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {"$mapping": [[key, _constant(item)] for key, item in value.items()]}
+    return list(map(_constant, value)) if isinstance(value, list | tuple) else value
+
+
+def _trimmed(column: pd.Series, stated: str) -> pd.Series:
+    """Drop the levels that no row has, unless the formula states them, as in `grade > "b"`."""
+    if not isinstance(column.dtype, pd.CategoricalDtype):
+        return column
+
+    def is_stated(level: Any) -> bool:
+        edge = "['\"]" if isinstance(level, str) else r"\b"
+        return bool(column.cat.ordered and re.search(edge + re.escape(str(level)) + edge, stated))
+
+    levels, used = column.cat.categories, set(column.cat.codes.unique())
+    kept = [code in used or is_stated(level) for code, level in enumerate(levels)]
+    return column.cat.set_categories(levels[kept])
 
 
 def _model(model: PenalizedModel | PenalizedSIVC) -> dict[str, Any]:
@@ -235,7 +293,7 @@ def load(
         Your own functions that the formula calls.
     trusted : bool
         Whether the file's formula may run any Python code. By default it is held to arithmetic,
-        patsy's and numpy's functions, and `namespace`.
+        known functions and `namespace`, and to work that is sure to be small.
 
     Returns
     -------
@@ -245,9 +303,10 @@ def load(
     try:
         model = _build(document, g, jac, namespace or {}, trusted)
         for kept in document["restrictions"]:
+            _check(np.ndim(kept) == 1 and len(kept) <= model.terms.size, "a restriction")
             model = model.restricted(kept)
         return ResultsWrapper(_attach(model, document["fit"], penalty))
-    except (KeyError, IndexError, AttributeError) as error:
+    except (LookupError, AttributeError, TypeError, ArithmeticError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error!r}.") from error
 
 
@@ -274,13 +333,20 @@ def _build(
 ) -> Any:
     data, record = document["data"], document["model"]
     cls, options = _MODELS[record["kind"]], {"weights": data["weights"]}
+    used = data["used"]
+    _check(used.dtype == bool and used.ndim == 1, "the list of rows")
     if cls is not PenalizedSIVC:
         options |= _arguments(record, g, jac)
     if "formula" in data:
-        table = pd.DataFrame(dict(data["table"]), pd.RangeIndex(data["used"].sum()))
-        options["namespace"] = (dict if trusted else Untrusted)(
-            {**dict(data["constants"]), **namespace}
-        )
+        columns = dict(data["table"])
+        _check(all(column.shape == (used.sum(),) for column in columns.values()), "a column")
+        table = pd.DataFrame(columns, pd.RangeIndex(used.sum()))
+        names = {"pd": pd, "pandas": pd, **dict(data["constants"]), **namespace}
+        if not trusted:
+            refuse_costly(
+                *_sides(data["formula"], record, options.get("g"), names), names | columns
+            )
+        options["namespace"] = names if trusted else Untrusted(names)
         if cls is PenalizedSIVC:
             options["index"] = record["index formula"]
         model = cls.from_formula(data["formula"], table, **options)
@@ -295,7 +361,30 @@ def _build(
         model = cls(y, *parts, **options)
     if model.layout.names != (names := record.get("names") or record["index"]):
         raise ValueError(f"The rebuilt model has the parameters {model.layout.names}, not {names}.")
-    return model.relabelled(data["index"], data["used"], data["labelled"])
+    if len(index := data["index"]) == len(used):
+        return model.relabelled(index, used, data["labelled"])
+    _check(len(index) == used.sum(), "the index")
+    model = model.relabelled(index[np.maximum(used.cumsum() - 1, 0)], used, data["labelled"])
+    rows = model.dataset.rows
+    saved = _SavedRows(**{field.name: getattr(rows, field.name) for field in fields(rows)})
+    model.dataset = replace(model.dataset, rows=saved)
+    return model
+
+
+def _sides(
+    formula: str, record: dict[str, Any], g: Any, names: Mapping[str, Any]
+) -> tuple[str, list[str]]:
+    """Return the response, and each set of terms that `from_formula` will hand to patsy."""
+    left, right = split_formula(formula)
+    if record["kind"] == "single index":
+        # An index that is a list holds only the names of columns.
+        index = record["index formula"]
+        return left, [right] if isinstance(index, list) else [right, prepare(index)]
+    if (call := spelled(right, names)) and (g is None or g is call[0]):
+        return left, [call[1]]
+    if g is None and ((blocks := cut_blocks(right)[1]) or record["start"] is not None):
+        return left, list(blocks.values())
+    return left, [right]
 
 
 def _arguments(record: dict[str, Any], g: Any, jac: Any) -> dict[str, Any]:
@@ -328,6 +417,7 @@ def _attach(model: Any, record: dict[str, Any], penalty: Penalty | None) -> Fitt
     sample = replace(model.problem(method)[0], precision=record["precision"])
     sample = replace(sample, g=_unpack(record["splines"]) or sample.g)
     beta, free, kept = record["params"], record["selected"], record["kept rows"]
+    _check_sizes(record, sample)
     with np.errstate(all="ignore"):
         fitted, saved = sample.fitted(beta), record["fitted"]
         slack = 1e-9 * np.median(np.abs(sample.y))
@@ -360,3 +450,18 @@ def _attach(model: Any, record: dict[str, Any], penalty: Penalty | None) -> Fitt
         if name.endswith("Warning")
     ]
     return results
+
+
+def _check_sizes(record: dict[str, Any], sample: Sample) -> None:
+    """Refuse numbers whose products would be far larger than the data."""
+    for name in ("fitted", "kept rows", "precision"):
+        _check(np.shape(record[name]) == sample.y.shape, name)
+    beta, free, covariance = record["params"], record["selected"], record["covariance"]
+    _check(beta.ndim == free.ndim == 1 and np.ndim(record["scale"]) == 0, "the estimate")
+    _check(len(np.unique(free)) == len(free) and record["kept rows"].dtype == bool, "selected")
+    _check(len(covariance["unidentified"]) == len(beta), "the covariance")
+    width = max(len(free), covariance["root"].shape[1])
+    _check(len(beta) * width <= 2 * sample.X.size + MAX_COLUMNS**2, "the covariance")
+    if isinstance(g := sample.g, VaryingCoefficients):
+        _check(max(g.width, g.size) <= min(len(beta), MAX_COLUMNS), "the splines")
+        _check(len(g.masses) == len(g.varying_columns), "the splines")

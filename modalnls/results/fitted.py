@@ -1,5 +1,6 @@
 """What every model's results can do with the rows: weights, margins, resampling, plots."""
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,10 +26,13 @@ from modalnls.results.diagnosis import is_exact
 from modalnls.results.estimates import Estimates, Reported
 from modalnls.results.margins import MarginalEffects, marginal_effects
 from modalnls.results.render import Summary
-from modalnls.results.summary import Report, summarize
+from modalnls.results.summary import Report, summarize, warning_notes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+# How a note names a row or a cluster: by the label's repr.
+_QUOTES_LABEL = re.compile(r"""\b(row|cluster)s? (['"\d-]|[\w.]*\()""")
 
 
 @dataclass(frozen=True)
@@ -272,10 +276,32 @@ class Fitted(Estimates, ABC):
         self._require_data()
         self.model.save_results(self, path)
 
+    @classmethod
+    def load(cls, path: str | PathLike[str], *args: Any, **options: Any) -> "ResultsWrapper":
+        """Read a file that `save` wrote; the same as :func:`modalnls.load`."""
+        # Loading builds results, so that module imports this one.
+        from modalnls.models.storage import load
+
+        return load(path, *args, **options)
+
+    def _forget_labels(self) -> None:
+        """Reduce each warning to what its class means, since any may quote rows or clusters."""
+        report, quoted = self.report, warning_notes(self)
+        self.findings = [
+            kind(f"{(kind.__doc__ or kind.__name__).splitlines()[0]} Details went with the data.")
+            for kind in dict.fromkeys(map(type, self.findings))
+        ]
+        notes = [n for n in report.notes if n not in quoted and not _QUOTES_LABEL.search(n)]
+        self.report = report._replace(notes=[*warning_notes(self), *notes])
+
     def remove_data(self) -> None:
-        """Let go of every row. Estimates, tests, the summary and new predictions remain."""
-        for name in ("report", "trace", "penalized"):
+        """Let go of every row and its label. Estimates, tests, the summary and predictions remain.
+
+        Of each warning, only its kind remains.
+        """
+        for name in ("trace", "penalized"):
             getattr(self, name)
+        self._forget_labels()
         self.model = self.model.without_data()
         nothing, nobody = np.zeros(0), np.zeros(0, dtype=bool)
         sample = replace(self.fit.sample, y=nothing, X=self.model.dataset.X, precision=nothing)
@@ -311,6 +337,8 @@ class ResultsWrapper(LikelihoodResultsWrapper):
     def save(self, path: str | PathLike[str]) -> None:
         """Write the fit, and the columns that it used, to a file for :func:`modalnls.load`."""
         self._results.save(path)
+
+    load = Fitted.load
 
     def _repr_html_(self) -> str:
         return str(self.summary().as_html())

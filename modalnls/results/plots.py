@@ -116,24 +116,12 @@ def plot_fit(results: "Fitted", x: str | None, alpha: float) -> "Figure":
         across, up, grid, bands = _along(results, x, factors, alpha)
         label = data.response + (", other variables held fixed" if len(varying) > 1 else "")
     level = f"{100 * (1 - alpha):g}%"
-    panel.fill_between(
-        grid,
-        bands["obs_ci_lower"],
-        bands["obs_ci_upper"],
-        color=FIT,
-        alpha=0.1,
-        linewidth=0,
-        label=f"{level} of new rows",
-    )
-    panel.fill_between(
-        grid,
-        bands["mean_ci_lower"],
-        bands["mean_ci_upper"],
-        color=FIT,
-        alpha=0.3,
-        linewidth=0,
-        label=f"{level} confidence band",
-    )
+    for kind, shade, name in (("obs", 0.1, "of new rows"), ("mean", 0.3, "confidence band")):
+        # numpy 1.24.0 cannot mask a Series, as matplotlib asks it to.
+        limits = bands[[f"{kind}_ci_lower", f"{kind}_ci_upper"]].to_numpy().T
+        panel.fill_between(
+            grid, *limits, color=FIT, alpha=shade, linewidth=0, label=f"{level} {name}"
+        )
     panel.plot(grid, bands["mean"], color=FIT, label="fit")
     _scatter(panel, results, across, up)
     if (

@@ -2,6 +2,7 @@ import json
 import pickle
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from modalnls import SCAD, PenalizedModalNLS, PenalizedNLS, expmodel, load
+from modalnls import SCAD, IdentificationWarning, PenalizedModalNLS, PenalizedNLS, expmodel, load
 from modalnls.data import archive
 
 SAVED = Path(__file__).parent / "saved"
@@ -188,3 +189,90 @@ def test_version_1_still_opens(kind):
     assert_allclose(result.weights.sum(), expected[kind]["weight"], rtol=1e-9)
     assert result.alpha in result.path["alpha"].to_numpy()
     assert "Dropped" in str(result.summary())
+
+
+def saved(formula, data, path, **options):
+    result = PenalizedNLS.from_formula(formula, data, **options).fit(penalty=None)
+    result.save(path)
+    return result
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+@pytest.mark.parametrize("kind", [object, "category"])
+def test_no_unused_level_or_dropped_label_is_saved(survey, tmp_path, kind, levels):
+    names = pd.Series(["hidden", *(f"person {j}" for j in range(239))], dtype=kind)
+    regions = pd.Categorical(survey.region, ["west", "classified", "east", "north"], levels == 2)
+    data = survey.assign(region=regions, y=survey.y.where(survey.index > 0))
+    data = data.set_index([names, "year"][:levels])
+    result = saved("y ~ x1 + region", data, tmp_path / "fit")
+    for _ in range(2):
+        content = (tmp_path / "fit").read_bytes()
+        assert b"hidden" not in content
+        assert b"classified" not in content
+        loaded = load(tmp_path / "fit")
+        assert str(loaded.summary()) == str(result.summary())
+        assert list(loaded.resid.index) == list(result.resid.index)
+        loaded.save(tmp_path / "fit")
+
+
+@pytest.mark.parametrize("index", [np.arange(240)[::-1], np.arange(240) // 2], ids=range(2))
+def test_groups_align_after_rows_were_dropped(survey, tmp_path, index):
+    data = survey.assign(y=survey.y.where(survey.index % 7 > 0)).set_axis(index)
+    fits = saved("y ~ x1", data, tmp_path / "fit"), load(tmp_path / "fit")
+    shuffled = [data.firm.sample(frac=1, random_state=0)] * data.index.is_unique
+    for groups in (data.firm, data.firm.to_numpy(), data.firm[data.y.notna()], *shuffled):
+        assert_allclose(*(fit.get_robustcov_results("cluster", groups=groups).bse for fit in fits))
+
+
+@pytest.mark.parametrize("trouble", ["lone row", "rejected cluster"])
+def test_remove_data_forgets_the_labels_in_warnings(survey, trouble):
+    data = survey.set_axis([f"secret {j}" for j in range(240)])
+    data["firm"] = "secret firm " + data.firm.astype(str)
+    if trouble == "lone row":
+        data["z1"] = np.arange(240) == 5
+    else:
+        data.loc[data.index[:10], "y"] += 100
+    with pytest.warns(IdentificationWarning, match="secret"):
+        result = PenalizedModalNLS.from_formula("y ~ x1 + z1", data).fit(
+            None, cov_type="cluster", cov_kwds={"groups": "firm"}
+        )
+    result.report.notes.append("The largest residual is in row 'secret 3'.")
+    result.remove_data()
+    content = pickle.dumps(result)
+    assert b"secret" not in content
+    assert "Warning: Some parameters" in str(pickle.loads(content).summary())
+
+
+def test_results_load_what_they_save(small, tmp_path):
+    small.index = [uuid.UUID(int=j) for j in range(6)]
+    result = saved("y ~ x", small, tmp_path / "fit")
+    for owner in (result, type(result), result._results):
+        assert owner.load(tmp_path / "fit").resid.equals(result.resid)
+
+
+@pytest.mark.parametrize("name", ["fit", "link"])
+def test_a_read_only_file_is_not_replaced(small, tmp_path, name):
+    (tmp_path / "fit").write_text("mine")
+    (tmp_path / "fit").chmod(0o444)
+    (tmp_path / "link").symlink_to(tmp_path / "fit")
+    with pytest.raises(PermissionError, match="read-only"):
+        saved("y ~ x", small, tmp_path / name)
+    assert (tmp_path / "fit").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pd.date_range("2020-03-28", periods=3),
+        pd.date_range("2020-03-28", periods=3, tz="Europe/Paris"),
+        pd.date_range("2020-03-28", periods=3, tz="+02:00"),
+        pd.period_range("2020", periods=3, freq="Q"),
+        pd.Categorical(["b", "a", "b"], ["b", "a"], ordered=True),
+        pd.array([1, None, 2**60 + 1], dtype="Int64"),
+        pd.array([True, None, False], dtype="boolean"),
+    ],
+    ids=range(7),
+)
+def test_columns_keep_their_types(column, tmp_path):
+    archive.write(tmp_path / "file", {"column": pd.Series(column)})
+    pd.testing.assert_series_equal(archive.read(tmp_path / "file")["column"], pd.Series(column))
