@@ -1,6 +1,6 @@
-"""Marginal effects by variable, through whatever transforms and interactions use it."""
+"""The table of marginal effects."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +9,8 @@ import pandas as pd
 from scipy import stats
 
 from modalnls._typing import Floats, Mask
-from modalnls.data.columns import as_numbers
 from modalnls.exceptions import unknown
+from modalnls.results.effects import Effects, Mean
 from modalnls.results.render import Summary, check_level, estimates_table
 
 if TYPE_CHECKING:
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
 METHODS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
 PLACES = {"overall": "averaged over the rows", "mean": "at the means", "median": "at the medians"}
-# Relative to the variable's spread; it balances rounding against truncation in a difference.
-_STEP = 2e-5
 # An outlier whose fitted value is this many times less certain than any other row's is a bad
 # leverage point, at which the model is not believed.
 _BAD_LEVERAGE = 4.0
@@ -33,6 +31,7 @@ class MarginalEffects:
     ----------
     names : list of str
         A variable, or `variable[T.level]` for the change from a factor's reference level.
+        Steps give `variable[T.16 to 18]` or, beside a slope, `variable[step at 16]`.
     margeff, margeff_se, tvalues, pvalues : ndarray
         The standard error is NaN for a variable that selection dropped.
     margeff_cov : ndarray
@@ -91,19 +90,19 @@ def marginal_effects(
             raise ValueError(unknown(f"value for {name}:", value, known))
     with np.errstate(all="ignore"):
         believed = _believed(results)
-        margins = _Margins(
-            results, results.model.dataset.variables[believed], at, method, atexog or {}
-        )
-        effects = dict(margins.effects(dummy))
+        mean = Mean(results.fit.sample.g, results.fit.beta, results.covariance.estimated)
+        margins = Effects(results.model.dataset, believed, mean, method)
+        effects = margins.compute(at, atexog or {}, dummy)
     if not effects:
-        raise ValueError("The model has no variables that vary.")
+        raise ValueError(" ".join(margins.notes) or "The model has no variables that vary.")
     table = np.array(list(effects.values()))
     if not np.isfinite(table).all():
         name = list(effects)[int(np.isfinite(table).all(axis=1).argmin())]
         raise ValueError(f"The effect of {name!r} by method={method!r} is not finite in some rows.")
     rooted = table[:, 1:] @ results.covariance.root
     notes = [
-        f"Marginal effects ({METHODS[method]}) on {results.model.dataset.response}, {PLACES[at]}."
+        f"Marginal effects ({METHODS[method]}) on {results.model.dataset.response}, {PLACES[at]}.",
+        *margins.notes,
     ]
     if atexog:
         notes.append(f"Held fixed: {', '.join(f'{k} = {v}' for k, v in atexog.items())}.")
@@ -123,69 +122,3 @@ def _believed(results: "Fitted") -> Mask:
         np.abs(results.fittedvalues) < 1e140
     )
     return ~(suspect & remote)
-
-
-class _Margins:
-    """Moves one variable at a time. Each effect is a vector: its value, then its gradient."""
-
-    def __init__(
-        self,
-        results: "Fitted",
-        observed: pd.DataFrame,
-        at: str,
-        method: str,
-        fixed: Mapping[str, Any],
-    ) -> None:
-        self.results, self.at, self.method = results, at, method
-        self.factors = results.model.dataset.encoder.factors(observed)
-        self.numbers = {
-            str(name): as_numbers(observed[name]) for name in observed if name not in self.factors
-        }
-        self.table = observed.reset_index(drop=True).copy()
-        for name, values in self.numbers.items():
-            self.table[name] = values if at == "overall" else getattr(np, at)(values)
-        for name, value in fixed.items():
-            if name not in observed:
-                raise ValueError(unknown("variable in atexog:", name, observed.columns))
-            if np.ndim(value) or pd.isna(value):
-                raise ValueError(f"atexog[{name!r}] must be one value, not {value!r}.")
-            self.table[name] = value
-
-    def effects(self, dummy: bool) -> Iterator[tuple[str, Floats]]:
-        for name in self.table:
-            if name in self.factors:
-                base, *levels = self.factors[name]
-                reference = self._response(name, base)
-                for level in levels:
-                    yield (
-                        f"{name}[T.{level}]",
-                        (self._response(name, level) - reference).mean(axis=0),
-                    )
-            elif dummy and set(np.unique(self.numbers[name])) == {0, 1}:
-                yield name, (self._response(name, 1.0) - self._response(name, 0.0)).mean(axis=0)
-            elif np.ptp(self.numbers[name]) > 0:
-                yield name, self._slope(name)
-
-    def _slope(self, name: str) -> Floats:
-        values, observed = self.table[name].to_numpy(dtype=float), self.numbers[name]
-        # A positive variable may be inside a logarithm, so its step must not reach zero.
-        step = _STEP * np.minimum(observed.std(), values if values.min() > 0 else np.inf)
-        above, below = values + step, values - step
-        change = self._response(name, above) - self._response(name, below)
-        factor = (values if self.method.endswith("ex") else 1.0) / (above - below)
-        return (change * factor[: len(change), None]).mean(axis=0)
-
-    def _response(self, name: str, values: Any) -> Floats:
-        table = self.table.copy(deep=False)
-        table[name] = values
-        results = self.results
-        X = results.model.encode(table)[0]
-        if self.at != "overall":
-            # As in Stata, a factor is at its mean when each dummy is at its share.
-            X = X[:1] + (X - X[:1]).mean(axis=0)
-        value, jacobian = results.fit.sample.g.linearize(
-            X, results.fit.beta, results.covariance.estimated
-        )
-        if self.method.startswith("ey"):
-            value, jacobian = np.log(np.abs(value)), jacobian / value[:, None]
-        return np.column_stack([value, jacobian])
