@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 from statsmodels.base.model import LikelihoodModelResults
-from statsmodels.stats.contrast import ContrastResults, MultiCompResult, WaldTestResults
+from statsmodels.stats import contrast
 
 from modalnls._typing import Floats, Mask
 from modalnls.data.parameters import Layout
 from modalnls.results import hypotheses
+from modalnls.results.contrasts import ContrastResults, MultiCompResult, WaldTestResults
 from modalnls.results.render import check_level
 
 
@@ -101,7 +102,8 @@ class Estimates(LikelihoodModelResults):
     ) -> ContrastResults:
         """Test each linear hypothesis, given as in statsmodels, such as "educ = 2 * exper"."""
         matrix = self.matrix if cov_p is None else cov_p
-        return super().t_test(hypotheses.constraints(self, r_matrix), matrix, use_t)
+        test = super().t_test(hypotheses.constraints(self, r_matrix), matrix, use_t)
+        return ContrastResults.of(test)
 
     def wald_test(
         self,
@@ -111,7 +113,7 @@ class Estimates(LikelihoodModelResults):
         use_f: bool | None = None,
         df_constraints: int | None = None,
         scalar: bool = True,
-    ) -> ContrastResults:
+    ) -> contrast.ContrastResults:
         """Test linear hypotheses jointly. One on a dropped parameter is refused."""
         read = hypotheses.standardized if invcov is None else hypotheses.constraints
         matrix = self.matrix if cov_p is None else cov_p

@@ -8,12 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import patsy
-from statsmodels.stats.contrast import (
-    ContrastResults,
-    MultiCompResult,
-    WaldTestResults,
-    t_test_multi,
-)
+from statsmodels.stats import contrast
 
 from modalnls._typing import Floats, Mask
 from modalnls.data.syntax import prepare
@@ -22,6 +17,7 @@ from modalnls.exceptions import listing, unknown
 from modalnls.functions.derivatives import central_difference
 from modalnls.functions.expression import Program
 from modalnls.inference.checks import nested_test, under_loss_of
+from modalnls.results.contrasts import ContrastResults, MultiCompResult, WaldTestResults
 
 if TYPE_CHECKING:
     from modalnls.results.estimates import Estimates
@@ -88,7 +84,9 @@ def pairwise(results: "Estimates", name: str, method: Any, alpha: float) -> Mult
     contrasts = np.zeros((len(first), len(results.names)))
     contrasts[:, term.positions] = matrix[second] - matrix[first]
     labels = [f"{levels[j]}-{levels[i]}" for i, j in zip(first, second, strict=True)]
-    frame = t_test_multi(results, contrasts, method=method, alpha=alpha, contrast_names=labels)
+    frame = contrast.t_test_multi(
+        results, contrasts, method=method, alpha=alpha, contrast_names=labels
+    )
     return MultiCompResult(
         result_frame=frame,
         contrasts=contrasts,
@@ -155,7 +153,7 @@ def _differentiate_expression(results: "Estimates", text: str) -> tuple[float, F
     return float(value), np.array([float(partials.get(alias, 0.0)) for alias in aliases.values()])
 
 
-def compare(larger: "Fitted", smaller: "Fitted") -> ContrastResults:
+def compare(larger: "Fitted", smaller: "Fitted") -> contrast.ContrastResults:
     """Test a restricted fit against a larger one, under the larger one's loss."""
     mine, theirs = larger.model.dataset, smaller.model.dataset
     if type(larger.model) is not type(smaller.model):
@@ -176,4 +174,4 @@ def compare(larger: "Fitted", smaller: "Fitted") -> ContrastResults:
         full, reduced = (replace(f, solution=solve(f.used, f.loss, f.beta, f.free)) for f in fits)
         free = [results.covariance.estimated for results in (larger, smaller)]
         statistic, df, df_resid = nested_test(full, free[0], reduced, free[1], larger.kind)
-    return ContrastResults(F=statistic, df_num=df, df_denom=df_resid)
+    return contrast.ContrastResults(F=statistic, df_num=df, df_denom=df_resid)

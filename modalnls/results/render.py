@@ -98,7 +98,11 @@ class Table(SimpleTable):
                 name = ""
             padded = (cell.rjust(width) for cell, width in zip(cells, widths, strict=True))
             lines.append((name.ljust(room) + "".join(padded)).rstrip())
-        return "\n".join(["=" * WIDTH, lines[0], "-" * WIDTH, *lines[1:], "=" * WIDTH])
+        return "\n".join([*self._heading(), lines[0], "-" * WIDTH, *lines[1:], "=" * WIDTH])
+
+    def _heading(self) -> list[str]:
+        lines = [line.center(WIDTH).rstrip() for line in textwrap.wrap(self.title, WIDTH)]
+        return [*lines, "=" * WIDTH]
 
     def as_html(self, **_: Any) -> str:
         """Return an HTML table."""
@@ -143,9 +147,7 @@ class Facts(Table):
 
     def as_text(self, **_: Any) -> str:
         """Lay out the facts in 78 columns; a long value gets lines of its own."""
-        lines = [line.center(WIDTH).rstrip() for line in textwrap.wrap(self.title, WIDTH)]
-        lines.append("=" * WIDTH)
-        half = (WIDTH - 4) // 2
+        lines, half = self._heading(), (WIDTH - 4) // 2
         for row in self.cells:
             pairs = [(row[0], row[1]), (row[2], row[3])]
             halves = [f"{label} {value.rjust(half - len(label) - 1)}" for label, value in pairs]
@@ -199,10 +201,15 @@ class Summary(summary.Summary):
 
 
 def estimates_table(
-    names: Sequence[str], columns: Sequence[Any], alpha: float, label: str = "coef"
+    names: Sequence[str],
+    columns: Sequence[Any],
+    alpha: float,
+    label: str = "coef",
+    test: str = "t",
+    title: str = "",
 ) -> Table:
     """Tabulate estimates, standard errors, t, p and the interval's ends, leaving NaN blank."""
-    rows = [["", label, "std err", "t", "P>|t|", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]]
+    rows = [["", label, "std err", test, f"P>|{test}|", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]]
     for name, (value, error, t, p, low, high) in zip(
         names, zip(*columns, strict=True), strict=True
     ):
@@ -217,4 +224,4 @@ def estimates_table(
                 number(high),
             ]
         )
-    return Table(rows)
+    return Table(rows, title)

@@ -127,3 +127,28 @@ def test_plots_keep_names_as_text(awkward, survey):
         figure.set_layout_engine("none")
         figure.savefig(io.BytesIO(), dpi=30)
     assert len(figures[0].legends[0].get_texts()) == 4
+
+
+@pytest.mark.parametrize("name", ["<i>a</i>", "=1+1", r"\input{a}_&"])
+def test_names_stay_text_in_tests(survey, name):
+    data = survey.assign(f=survey.region.replace("west", name))
+    plain = PenalizedNLS(data.y, data[["x1"]].assign(g=1).rename(columns={"x1": name})).fit(None)
+    factor = PenalizedNLS.from_formula("y ~ C(f, Treatment('east'))", data).fit(None)
+    for table in (
+        plain.t_test([1, 0]).summary(xname=[name], title=name),
+        plain.t_test([1, 0], use_t=False).summary(xname=[name]),
+        plain.delta(f"`{name}`").summary(),
+        plain.wald_test_terms().summary(),
+        factor.t_test_pairwise("C(f, Treatment('east'))").summary(),
+    ):
+        assert name in table.as_text()
+        assert name in "".join(ElementTree.fromstring(table._repr_html_()).itertext())
+        assert name not in table.as_latex_tabular() or name == "=1+1"
+        assert not any(row[0].startswith("=") for row in csv.reader(io.StringIO(table.as_csv())))
+
+
+def test_a_contrasts_summary_has_its_numbers(survey):
+    test = PenalizedNLS.from_formula("y ~ x1 + z1", survey).fit(None).t_test("x1, z1 = 0.1")
+    cells = [row[1:] for row in csv.reader(io.StringIO(test.summary(alpha=0.1).as_csv()))][2:]
+    expected = smf.ols("y ~ x1 + z1", survey).fit(cov_type="HC3", use_t=True).t_test("x1, z1 = 0.1")
+    assert_allclose(np.array(cells, dtype=float), expected.summary_frame(alpha=0.1), atol=5e-4)
