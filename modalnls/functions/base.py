@@ -74,6 +74,7 @@ class Restricted(MeanFunction):
     def __init__(self, full: MeanFunction, kept: Indices, size: int) -> None:
         self.full, self.kept, self.size = full, kept, size
         self.name, self.has_local_optima = full.name, full.has_local_optima
+        self.ridge = None if full.ridge is None else full.ridge[:, kept]
 
     def embed(self, beta: Floats) -> Floats:
         """Put the zeros back."""
@@ -101,6 +102,7 @@ class Shifted(MeanFunction):
     def __init__(self, inner: MeanFunction, size: int) -> None:
         self.inner, self.size = inner, size
         self.name, self.has_local_optima = inner.name, inner.has_local_optima
+        self.ridge = None if inner.ridge is None else np.pad(inner.ridge, [(0, 0), (0, 1)])
 
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:
         return [*self.inner.parameters(columns), Parameter("constant")]
