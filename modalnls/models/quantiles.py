@@ -1,5 +1,6 @@
 """Penalized composite quantile regression."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -34,6 +35,8 @@ class PenalizedCQR(PenalizedModel):
 
     title = "Penalized Composite Quantile Regression Results"
     results_class = QuantileResults
+    # The constant that each fit added to g, by the bytes of its params, which leave it out.
+    _constants: Mapping[bytes, float] = {}
 
     def fit(
         self,
@@ -81,6 +84,22 @@ class PenalizedCQR(PenalizedModel):
             cov_kwds,
             progress,
         )
+
+    def predict(self, params: Any, exog: Any = None) -> Any:
+        """Return the centre of the quantiles at `params`, for `exog` or the rows that were fitted.
+
+        If g has no constant of its own, that of the fit with these `params` is added to it; for
+        other `params`, that of the latest fit.
+        """
+        latest = [0.0, *self._constants.values()][-1]
+        key = self.layout.vector(params, "params").tobytes()
+        return super().predict(params, exog) + self._constants.get(key, latest)
+
+    def remember(self, params: Floats, constant: float) -> None:
+        """Note the constant that a fit added to g."""
+        key = params.tobytes()
+        # A new dict, since the copies made by `refit` and `remove_data` share the old one.
+        self._constants = {k: v for k, v in self._constants.items() if k != key} | {key: constant}
 
     def _has_constant(self, method: Method) -> bool:
         """Say whether g's own parameters can shift it by a constant."""

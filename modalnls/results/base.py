@@ -111,7 +111,8 @@ class Results(Fitted):
         """Predict with confidence bands and prediction intervals; see its `summary_frame()`.
 
         Prediction intervals are for rows that are not outliers, and take their errors as normal
-        with the fitted scale and spread. `weights` are the new rows' precision weights.
+        with the fitted scale and spread. `weights` are the new rows' precision weights; by default,
+        the median of those that were fitted.
         """
         return prediction.predict(self, exog, weights)
 

@@ -6,37 +6,48 @@ import numpy as np
 from statsmodels.regression._prediction import PredictionResults
 
 from modalnls._typing import Floats
-from modalnls.data.dataset import read_weights
+from modalnls.data.dataset import Rows, read_weights
 
 if TYPE_CHECKING:
     from modalnls.results.fitted import Fitted
 
 
-def error_variance(results: "Fitted", fitted: Floats) -> Floats:
-    """The variance of a new error, for a row with weight 1 and this fitted value."""
+def typical_weight(results: "Fitted") -> float:
+    """The median precision weight of the rows that were fitted."""
+    weights = results.model.dataset.weights
+    return 1.0 if weights is None else float(np.median(weights))
+
+
+def row_weights(results: "Fitted", rows: Rows, weights: Any, own: bool) -> Floats | float:
+    """The precision weights: those given, the model's for its `own` rows, or a typical row's."""
+    data = results.model.dataset
+    if np.isscalar(weights) and not isinstance(weights, str):
+        weights = np.full(len(rows.labels), weights)
+    precision = data.weights if own and weights is None else read_weights(rows, weights)
+    return typical_weight(results) if precision is None else precision
+
+
+def error_variance(
+    results: "Fitted", fitted: Floats, weights: Floats | float | None = None
+) -> Floats:
+    """The variance of a new error at these fitted values; by default, for a typical weight."""
     spread = results.fit.spread
-    return (
-        results.scale * (np.ones(len(fitted)) if spread is None else spread.relative(fitted))
-    ) ** 2
+    relative = np.ones(len(fitted)) if spread is None else spread.relative(fitted)
+    return (results.scale * relative) ** 2 / (
+        typical_weight(results) if weights is None else weights
+    )
 
 
 def predict(results: "Fitted", exog: Any, weights: Any) -> PredictionResults:
     """Apply the delta method to each row; incomplete rows give NaN."""
     X, rows = results.model.encode(exog)
-    precision = read_weights(
-        rows,
-        weights
-        if not np.isscalar(weights) or isinstance(weights, str)
-        else np.full(len(X), weights),
-    )
-    if precision is None and exog is None:
-        precision = results.model.dataset.weights
+    precision = row_weights(results, rows, weights, own=exog is None)
     free = results.covariance.estimated
     mean, variance, noise = np.full((3, len(rows.used)), np.nan)
     with np.errstate(all="ignore"):
         fitted, jacobian = results.fit.sample.g.linearize(X, results.fit.beta, free)
         rooted = jacobian @ results.covariance.root
         mean[rows.used], variance[rows.used] = fitted, np.einsum("ij,ij->i", rooted, rooted)
-        noise[rows.used] = error_variance(results, fitted) / (1 if precision is None else precision)
+        noise[rows.used] = error_variance(results, fitted, precision)
     labels = rows.index if rows.labelled else None
     return PredictionResults(mean, variance, noise, results.df_resid_inference, "t", labels)

@@ -9,6 +9,7 @@ from modalnls.estimation.quantiles import CompositeLoss
 from modalnls.exceptions import unknown
 from modalnls.results.base import Results
 from modalnls.results.fitted import Record
+from modalnls.results.prediction import row_weights
 from modalnls.results.render import Table, number
 from modalnls.results.summary import Report
 
@@ -30,6 +31,7 @@ class QuantileResults(Results):
         loss, sample = self.fit.loss, self.fit.sample
         assert isinstance(loss, CompositeLoss)
         self.quantiles, self._offsets = loss.levels, loss.offsets
+        model.remember(self.params, float(self.fit.beta[len(self.params) :].sum()))
         with np.errstate(all="ignore"):
             few = sample.X[:: len(sample) // 200 + 1]
             jacobian = sample.g.linearize(few, self.fit.beta, self.fit.free)[1]
@@ -40,16 +42,21 @@ class QuantileResults(Results):
         )
 
     def predict(self, exog: Any = None, quantile: float | None = None) -> Any:
-        """Return the centre of the fitted quantiles for new rows, or one of those quantiles."""
+        """Return the centre of the fitted quantiles for new rows, or one of those quantiles.
+
+        A quantile's distance from the centre follows the row's weight, as in `get_prediction`.
+        """
         if quantile is None:
             return super().predict(exog)
         (match,) = np.nonzero(np.isclose(self.quantiles, quantile))
         if not len(match):
             raise ValueError(unknown("quantile", quantile, self.quantiles.round(6)))
-        weights = self.model.dataset.weights if exog is None else None
-        return super().predict(exog) + self._offsets[match[0]] / np.sqrt(
-            1 if weights is None else weights
-        )
+        rows = self.model.encode(exog)[1]
+        offsets = np.full(len(rows.used), np.nan)
+        with np.errstate(all="ignore"):
+            weights = row_weights(self, rows, None, own=exog is None)
+            offsets[rows.used] = self._offsets[match[0]] / np.sqrt(weights)
+        return super().predict(exog) + offsets
 
     def _report(self) -> Report:
         report = super()._report()

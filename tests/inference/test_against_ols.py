@@ -65,7 +65,9 @@ def test_everything_matches(survey, cov_type, keywords, weights):
     if cov_type == "nonrobust":
         close(result.compare_restricted(smaller).statistic, expected.f_test("x1, x2").statistic)
     for new in (None, survey[::40]):
-        ours, bands = (fit.get_prediction(new).summary_frame() for fit in (result, expected))
+        precision = survey.w.median() if weights and new is not None else None
+        ours = result.get_prediction(new).summary_frame()
+        bands = expected.get_prediction(new, weights=precision).summary_frame()
         if cov_type == "cluster":
             close(ours.mean_ci_upper, bands["mean"] + stats.t.isf(0.025, 23) * bands.mean_se)
         else:

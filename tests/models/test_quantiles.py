@@ -162,3 +162,15 @@ def test_no_other_optimizer_improves_a_nonlinear_fit():
         )
         assert result.converged
         assert_allclose(result.objective, polished.fun, rtol=1e-6)
+
+
+def test_the_model_predicts_with_the_added_constant(survey, tmp_path):
+    model = PenalizedCQR.from_formula("y ~ 0 + x1 + x2 + z1", survey)
+    fits = [model.fit(), model.fit(quantiles=[0.7, 0.9]), model.fit(quantiles=0.5)]
+    for result in fits:
+        assert_allclose(model.predict(result.params), result.predict())
+        assert_allclose(model.predict(result.params, survey[:3]), result.predict(survey[:3]))
+    assert abs((survey.y - model.predict(fits[0].params)).median()) < 0.5
+    fits[0].save(tmp_path / "fit")
+    for result in (fits[0].refit(), load(tmp_path / "fit")):
+        assert_allclose(result.model.predict(result.params), result.predict())

@@ -1,0 +1,56 @@
+"""Prediction intervals after a fit with precision weights."""
+
+import numpy as np
+import pytest
+import statsmodels.formula.api as smf
+from numpy.testing import assert_allclose
+
+from modalnls import PenalizedCQR, PenalizedModalNLS, PenalizedNLS, PenalizedSIVC, load
+
+FORMULA = "y ~ x1 + x2"
+
+
+def bands(result, new, **options):
+    return result.get_prediction(new, **options).summary_frame()
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_new_row_has_the_median_weight(survey, tmp_path, named):
+    survey["w"] *= 1000
+    model = PenalizedNLS.from_formula(FORMULA, survey, weights="w" if named else survey.w.values)
+    result, new = model.fit(None, cov_type="nonrobust"), survey[["x1", "x2"]][:5]
+    wls = smf.wls(FORMULA, survey, weights=survey.w).fit()
+    expected = bands(wls, new, weights=survey.w.median())
+    result.save(tmp_path / "fit")
+    for fit in (result, result.refit(), load(tmp_path / "fit")):
+        assert_allclose(bands(fit, new), expected)
+    assert_allclose(bands(result, new, weights=3), bands(wls, new, weights=3))
+
+
+@pytest.mark.filterwarnings("ignore::modalnls.ModalNLSWarning")
+@pytest.mark.parametrize(
+    ("model", "formula", "options"),
+    [
+        (PenalizedModalNLS, FORMULA, {}),
+        (PenalizedCQR, FORMULA, {}),
+        (PenalizedSIVC, "y ~ 1", {"index": "x1 + x2"}),
+    ],
+)
+def test_the_weights_units_do_not_matter(survey, model, formula, options):
+    first, second = (
+        model.from_formula(formula, survey.assign(w=survey.w * unit), weights="w", **options).fit(
+            penalty=None
+        )
+        for unit in (1, 1024)
+    )
+    new = survey[["x1", "x2"]][:5]
+    assert_allclose(bands(first, new), bands(second, new), rtol=1e-5)
+
+
+def test_a_quantile_follows_the_weight(survey):
+    survey["w"] *= 1000
+    result = PenalizedCQR.from_formula(FORMULA, survey, weights="w").fit(None)
+    assert_allclose((survey.y < result.predict(quantile=0.8)).mean(), 0.8, atol=0.02)
+    own = result.predict(quantile=0.8) - result.predict()
+    typical = result.predict(survey[["x1", "x2"]], quantile=0.8) - result.predict()
+    assert_allclose(typical, own * np.sqrt(survey.w / survey.w.median()))
