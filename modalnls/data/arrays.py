@@ -1,4 +1,4 @@
-"""A response and columns given as arrays, lists or pandas objects."""
+"""A response and columns given as arrays, lists or tables."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,36 +20,36 @@ from modalnls.data.dataset import (
     require_finite,
     usable_rows,
 )
+from modalnls.data.tables import as_pandas, detached, is_pandas, one_thread_at_a_time
 from modalnls.exceptions import listing
 
 # Results compute some things on demand, so they keep their own X unless memory forbids.
 _LARGEST_COPY = 10_000_000
 
 
-def is_pandas(values: Any) -> bool:
-    """Say whether `values` carries an index."""
-    return isinstance(values, pd.Series | pd.DataFrame)
-
-
 def read_arrays(endog: Any, exog: Any, weights: Any, missing: str, name: str = "exog") -> Dataset:
     """Check and convert `endog` and `exog`. A large float64 `exog` is not copied."""
-    response = as_series(endog, "endog")
-    table = as_table(exog, name)
+    indexed = is_pandas(endog), is_pandas(exog)
+    endog, exog = as_pandas(endog), as_pandas(exog)
+    response, table = as_series(endog, "endog"), as_table(exog, name)
     if len(response) != len(table):
         raise ValueError(f"endog has {len(response)} rows, but {name} has {len(table)}.")
-    if is_pandas(endog) and is_pandas(exog) and not response.index.equals(table.index):
+    if all(indexed) and not response.index.equals(table.index):
         raise ValueError(
             f"The indexes of endog and {name} differ. Align them, or pass arrays to pair the "
             "rows by position."
         )
     if not table.shape[1]:
         raise ValueError(f"{name} has no columns.")
-    index = table.index if is_pandas(exog) else response.index
+    index = table.index if indexed[1] else response.index
     named = has_names(exog)
+    if named:
+        table = detached(table)
+        table.index = index
     columns = column_names(table, named)
     y, X = as_numbers(response).copy(), numeric_matrix(table, columns)
     labelled = is_pandas(endog) or is_pandas(exog)
-    source = table.copy(deep=False) if named else None
+    source = table if named else None
     precision = read_weights(Rows(index, np.ones(len(y), dtype=bool), labelled, source), weights)
     gaps = {str(response.name): np.isnan(y), **missing_cells(X, columns)}
     rows = Rows(index, usable_rows(index, gaps, precision, missing), labelled, source)
@@ -132,8 +132,10 @@ class ColumnEncoder:
         """Arrays have no factors."""
         return {}
 
+    @one_thread_at_a_time()
     def encode(self, data: Any) -> tuple[Floats, Rows]:
         """Return X for the complete rows of `data`, and which those are."""
+        data = as_pandas(data)
         if isinstance(data, pd.Series) and set(self.columns) <= set(map(_as_name, data.index)):
             data = data.to_frame().T
         if np.isscalar(data):

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 from numbers import Number
 from typing import Any
 
@@ -13,6 +14,8 @@ from modalnls._typing import Floats, Mask
 
 # Numbers as spreadsheets write them: with separators, currency signs, per cent or brackets.
 _WRITTEN_NUMBER = re.compile(r"[\s$€£(+−-]*[.,]?\d[\d.,\s']*([eE][+-]?\d+)?[\s%€$£)]*")
+_TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "period")
+_OBJECT = np.dtype(object)
 _ADVICE = (
     "Fix it where the table is read (read_csv's na_values, decimal, thousands or skiprows), "
     "or convert the column with pandas.to_numeric"
@@ -83,16 +86,24 @@ def _not_numeric(column: pd.Series, values: list[Any]) -> str:
 
 
 def as_variable(column: pd.Series) -> Any:
-    """Prepare a complete column for patsy, which takes text and booleans as factors."""
-    if isinstance(column.dtype, pd.CategoricalDtype) or types.is_bool_dtype(column.dtype):
+    """Prepare a complete column for a term: as labels, booleans, dates, integers or floats."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        _check_spelling(column)
+        levels = pd.Index(column.cat.categories.tolist(), dtype=_OBJECT)
+        return pd.Categorical.from_codes(column.cat.codes.to_numpy(), levels, column.cat.ordered)
+    if types.is_bool_dtype(column.dtype):
         return as_labels(column)
     if _is_numeric(column):
-        return as_numbers(column)
+        whole = types.is_integer_dtype(column.dtype) and column.max() < 2**63
+        return column.to_numpy(dtype=np.int64) if whole else as_numbers(column)
     values = _distinct(column)
     if all(isinstance(value, bool | np.bool_) for value in values):
         return as_labels(column)
     if all(map(_is_real, values)):
-        return as_numbers(column)
+        numbers = as_numbers(column)
+        return _as_whole(numbers) if types.infer_dtype(values) == "integer" else numbers
+    if types.infer_dtype(values) in _TIMES:
+        return _as_times(column).array
     numeric = sum(_is_real(v) or bool(_WRITTEN_NUMBER.fullmatch(str(v))) for v in values)
     words = all(isinstance(value, str) for value in values)
     if not words or 2 * numeric >= len(values) or len(values) > max(20, len(column) / 2):
@@ -103,12 +114,62 @@ def as_variable(column: pd.Series) -> Any:
     return as_labels(column)
 
 
-def without_gaps(column: pd.Series, used: Mask) -> pd.Series:
-    """Return the used rows, as integers again if only missing values made them floats."""
+def _as_whole(numbers: Floats) -> Any:
+    whole = (np.abs(numbers) < 2**53).all() and (numbers == np.round(numbers)).all()
+    return numbers.astype(np.int64) if whole else numbers
+
+
+def _as_times(column: pd.Series) -> pd.Series:
+    """Return dates, durations or periods in pandas' own types."""
+    if column.dtype == _OBJECT or isinstance(column.dtype, pd.ArrowDtype | pd.CategoricalDtype):
+        column = pd.Series(column.tolist(), name=column.name)
+    if column.dtype.kind in "Mm" or isinstance(column.dtype, pd.PeriodDtype):
+        return column
+    try:
+        if _is_numeric(column):
+            raise ValueError("it holds numbers")
+        return pd.to_datetime(column)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"Column {column.name!r} cannot be read as dates: {error}") from None
+
+
+def read_like(column: pd.Series, dtype: Any) -> Any:
+    """Prepare a complete column of new data as the training column, of this type, was."""
+    if dtype.kind in "fi":
+        numbers = as_numbers(column)
+        return _as_whole(numbers) if dtype.kind == "i" else numbers
+    if dtype.kind in "Mm" or isinstance(dtype, pd.PeriodDtype):
+        times, zone = _as_times(column), getattr(dtype, "tz", None)
+        aware = zone and getattr(times.dtype, "tz", None)
+        return (times.dt.tz_convert(zone) if aware else times).array
+    labels = np.asarray(as_labels(column))
+    if dtype.kind == "b":
+        if others := [value for value in _distinct(column) if value not in (0, 1)]:
+            raise ValueError(f"Column {column.name!r} must be True or False, not {others[0]!r}.")
+        return labels.astype(bool)
+    if not isinstance(dtype, pd.CategoricalDtype):
+        return labels
+    # A label that the training data lacked has no place in their order.
+    known = dtype.categories.tolist()
+    levels = pd.Index(list(dict.fromkeys([*known, *_distinct(column)])), dtype=_OBJECT)
+    ordered = dtype.ordered and len(levels) == len(known)
+    return pd.Categorical.from_codes(levels.get_indexer(labels.astype(object)), levels, ordered)
+
+
+def used_part(column: pd.Series, used: Mask, named: Collection[Any]) -> pd.Series:
+    """Return the used rows, with no trace of the others.
+
+    Integers that gaps made floats are integers again. Unused categories go, but for ordered ones
+    that are `named` in the formula, which comparisons need.
+    """
     part = column[used]
-    floats = isinstance(column.dtype, np.dtype) and column.dtype.kind == "f"
-    if floats and column.hasnans and (part % 1 == 0).all() and (part.abs() < 2**53).all():
-        return part.astype(np.int64)
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        levels = part.cat.categories
+        kept = np.bincount(part.cat.codes, minlength=len(levels)) > 0
+        kept |= [part.cat.ordered and level in named for level in levels]
+        return part.cat.set_categories(levels[kept])
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind == "f" and column.hasnans:
+        return pd.Series(_as_whole(part.to_numpy()), part.index, name=part.name)
     return part
 
 
@@ -116,8 +177,8 @@ def _as_seen(label: str) -> str:
     return " ".join(unicodedata.normalize("NFC", label).split())
 
 
-def as_labels(column: pd.Series) -> Any:
-    """Prepare a complete column as a factor, with no level that the data lack."""
+def _check_spelling(column: pd.Series) -> list[Any]:
+    """Return the distinct labels, refusing two that look alike."""
     values = _distinct(column)
     seen: dict[str, str] = {}
     for value in values:
@@ -126,9 +187,15 @@ def as_labels(column: pd.Series) -> Any:
                 f"Column {column.name!r} has the labels {seen[_as_seen(value)]!a} and {value!a}, "
                 "which differ only in spaces or in how their letters are encoded. Make them equal."
             )
+    return values
+
+
+def as_labels(column: pd.Series) -> Any:
+    """Prepare a complete column as a factor, with no level that the data lack."""
+    values = _check_spelling(column)
     if isinstance(column.dtype, pd.CategoricalDtype):
         used = column.cat.remove_unused_categories()
-        labels = pd.Index(used.cat.categories.tolist(), dtype=object)
+        labels = pd.Index(used.cat.categories.tolist(), dtype=_OBJECT)
         return pd.Categorical.from_codes(used.cat.codes.to_numpy(), labels)  # type: ignore[arg-type]
     if all(isinstance(value, bool | np.bool_) for value in values):
         return column.to_numpy(dtype=bool)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.data.columns import as_numbers, describe_row
+from modalnls.data.tables import as_pandas, is_pandas
 from modalnls.exceptions import unknown
 
 # Squares of larger values overflow in a Gram matrix.
@@ -19,7 +20,8 @@ LARGEST = 1e100
 class Rows:
     """The user's rows, and which of them are used.
 
-    `labelled` says whether the input was pandas. `table` is where column names are looked up.
+    `labelled` says whether the input was a table or a column of one. Names are looked up among
+    the columns of `table`, then the levels of `index`.
     """
 
     index: pd.Index
@@ -37,13 +39,14 @@ class Rows:
         return describe_row(self.index, int(np.flatnonzero(self.used)[position]))
 
     def align(self, values: Any, name: str) -> pd.Series:
-        """Return one value for each used row, given a column's name, a Series or a sequence."""
+        """Return one value for each used row, given a name, a Series or a sequence."""
         if isinstance(values, str):
-            if self.table is None:
+            if self.table is None and values not in self.index.names:
                 raise ValueError(f"{name}={values!r} names a column, but the data has no names.")
-            return column_of(self.table, values)[self.used]
+            table = pd.DataFrame(index=self.index) if self.table is None else self.table
+            return column_of(table, values)[self.used]
         column = as_series(values, name)
-        if self.labelled and isinstance(values, pd.Series | pd.DataFrame):
+        if self.labelled and is_pandas(values):
             if column.index.equals(self.index):
                 return column[self.used]
             if column.index.equals(self.labels):
@@ -63,10 +66,17 @@ class Rows:
         return column.set_axis(self.labels)
 
 
+def names_in(table: pd.DataFrame) -> list[Any]:
+    """Return the names of the index's levels, then of the columns."""
+    return [*(name for name in table.index.names if name is not None), *table.columns]
+
+
 def column_of(table: pd.DataFrame, name: Any) -> pd.Series:
-    """Return the one column with this name."""
+    """Return the one column with this name, or else the index's level."""
     if name not in table.columns:
-        raise ValueError(unknown("column", name, table.columns))
+        if name not in table.index.names:
+            raise ValueError(unknown("column", name, names_in(table)))
+        return pd.Series(table.index.get_level_values(name), table.index)
     column = table[name]
     if isinstance(column, pd.DataFrame):
         raise ValueError(f"The data has more than one column named {name!r}.")
@@ -75,13 +85,14 @@ def column_of(table: pd.DataFrame, name: Any) -> pd.Series:
 
 def as_table(values: Any, name: str) -> pd.DataFrame:
     """View anything array-like as a table, with one column if it has one dimension."""
+    values = as_pandas(values)
     if isinstance(values, pd.DataFrame):
         return values
     if isinstance(values, pd.Series):
         return values.to_frame(name if values.name is None else values.name)
     try:
         if isinstance(values, dict):
-            return pd.DataFrame(values)
+            return pd.DataFrame({key: _unlabelled(column) for key, column in values.items()})
         if isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):
             return pd.DataFrame({0: pd.Series(values)})
         if isinstance(values, np.ma.MaskedArray):
@@ -96,6 +107,12 @@ def as_table(values: Any, name: str) -> pd.DataFrame:
         kind = f"shape {array.shape}" if array.ndim else f"a {type(values).__name__}"
         raise ValueError(f"{name} must have one or two dimensions, but is {kind}.")
     return pd.DataFrame(array, copy=False)
+
+
+def _unlabelled(column: Any) -> Any:
+    """A column from another library has no index, so it pairs with its neighbours by position."""
+    converted = as_pandas(column)
+    return column if converted is column else converted.array
 
 
 def as_series(values: Any, name: str) -> pd.Series:

@@ -1,27 +1,26 @@
 """Design matrices from patsy, within limits that are checked before anything is built."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from math import comb, prod
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import patsy
-from patsy.categorical import guess_categorical
 from patsy.desc import Evaluator
 from patsy.parse_formula import parse_formula
 
 from modalnls._typing import Floats, Indices
 from modalnls.data.dataset import ColumnGroup, dummy_levels
+from modalnls.data.factor import Factor, Value, unboxed
+from modalnls.data.operations import MAX_CELLS, check_width
 from modalnls.data.scope import Scope
-from modalnls.exceptions import FormulaError
+from modalnls.exceptions import FormulaError, listing
 
 MAX_TERMS = 5_000
 MAX_INTERACTION = 10
-MAX_TERM_COLUMNS = 2_000
 MAX_COLUMNS = 5_000
-MAX_CELLS = 500_000_000
 
 _KEEP_ALL = patsy.NAAction(NA_types=[])
 
@@ -60,25 +59,11 @@ class _BoundedEvaluator(Evaluator):
         return prod(sizes) if node.type in (":", "*") else sum(sizes)
 
 
-class _Factor(patsy.EvalFactor):
-    """A factor that runs on aliases but shows the user's text, and can report what it yields."""
+class _Lookup(patsy.LookupFactor):
+    """Hands patsy a factor's finished value, so that patsy runs none of the user's code."""
 
-    def __init__(self, label: str, code: str, variables: list[str]) -> None:
-        super().__init__(code)
-        self.label, self.variables = label, variables
-        self.report: Callable[[_Factor, Any], None] | None = None
-
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return _Factor, (self.label, self.code, self.variables)
-
-    def name(self) -> str:
-        return self.label
-
-    def eval(self, memorize_state: Any, data: Any) -> Any:
-        result = super().eval(memorize_state, data)
-        if self.report is not None:
-            self.report(self, result)
-        return result
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return _Lookup, (self.name(),)
 
 
 class Design:
@@ -86,17 +71,14 @@ class Design:
 
     Attributes
     ----------
-    variables : list of str
-        The source columns that it uses.
+    factors : dict
+        The factors of its terms, by label.
     columns, groups
         As in `Dataset`; set by `learn`.
     """
 
     def __init__(self, text: str, scope: Scope, intercept: bool = True) -> None:
         self._scope = scope
-        self._codes: dict[_Factor, tuple[Indices, Any]] = {}
-        self._widths: dict[_Factor, int] = {}
-        self._rows = 0
         with scope.evaluating():
             terms = [term for term in _BoundedEvaluator().expand(text) if intercept or term.factors]
         if not terms:
@@ -105,76 +87,84 @@ class Design:
             raise FormulaError(
                 f"An interaction has {order} factors; the limit is {MAX_INTERACTION}."
             )
-        originals = dict.fromkeys(factor for term in terms for factor in term.factors)
-        factors = {
-            factor: _Factor(factor.code, *scope.translate(factor.code)) for factor in originals
-        }
+        # x and Q("x") are one factor, under the first spelling.
+        by_code: dict[str, Factor] = {}
+        lookups = {}
+        for original in dict.fromkeys(factor for term in terms for factor in term.factors):
+            factor = Factor(original.code, scope)
+            lookups[original] = _Lookup(by_code.setdefault(factor.code, factor).label)
+        self.factors = {factor.label: factor for factor in by_code.values()}
         self._terms = list(
-            dict.fromkeys(patsy.Term([factors[f] for f in t.factors]) for t in terms)
+            dict.fromkeys(patsy.Term([lookups[f] for f in t.factors]) for t in terms)
         )
-        self.variables = list(dict.fromkeys(v for f in factors.values() for v in f.variables))
 
-    def _measure(self, factor: _Factor, result: Any) -> None:
-        """Count a factor's columns before patsy builds its contrasts, and check every term."""
-        if factor in self._widths:
-            return
-        values = getattr(result, "data", result) if hasattr(result, "contrast") else result
-        if np.shape(values)[:1] != (self._rows,):
-            raise FormulaError(f"The term {factor.label!r} does not give one value for each row.")
-        self._widths[factor] = prod(np.shape(values)[1:])
-        if guess_categorical(result):
-            self._codes[factor] = pd.factorize(np.asarray(values, dtype=object))
-            self._widths[factor] = len(self._codes[factor][1])
-        if self._widths[factor] == 1 and len(self._widths) > 1:
-            return
-        widths = [prod(self._widths.get(f, 1) for f in term.factors) for term in self._terms]
-        if max(widths) > MAX_TERM_COLUMNS:
-            name = self._terms[int(np.argmax(widths))].name()
+    @property
+    def variables(self) -> list[str]:
+        """The source columns that it uses."""
+        return list(dict.fromkeys(v for f in self.factors.values() for v in f.variables))
+
+    def evaluate(self, values: pd.DataFrame) -> dict[str, Value]:
+        """Return each factor's value on the training rows, stopping as soon as a limit is met."""
+        found, widths = {}, {}
+        for label, factor in self.factors.items():
+            found[label] = factor.learn(values)
+            with self._scope.evaluating(label):
+                widths[label] = _width(found[label])
+            if widths[label] > 1 or len(widths) == 1:
+                self._check_size(widths, len(values))
+        return found
+
+    def _check_size(self, known: dict[str, int], rows: int) -> None:
+        widths = [prod(known.get(f.name(), 1) for f in term.factors) for term in self._terms]
+        check_width(self._terms[widths.index(max(widths))].name(), max(widths), rows)
+        if sum(widths) > MAX_COLUMNS or sum(widths) * rows > MAX_CELLS:
             raise FormulaError(
-                f"The term {name!r} expands to {max(widths)} columns; the limit is "
-                f"{MAX_TERM_COLUMNS}."
-            )
-        if sum(widths) > MAX_COLUMNS or sum(widths) * self._rows > MAX_CELLS:
-            raise FormulaError(
-                f"The formula expands to {sum(widths)} columns on {self._rows} rows; the limits "
+                f"The formula expands to {sum(widths)} columns on {rows} rows; the limits "
                 f"are {MAX_COLUMNS} columns and {MAX_CELLS:,} cells."
             )
 
-    def learn(self, values: pd.DataFrame) -> tuple[Floats, dict[str, Indices]]:
-        """Fix the levels and transforms from these rows; return their matrix and each level's."""
-        self._rows = len(values)
-        for factor in (f for term in self._terms for f in term.factors):
-            factor.report = self._measure
+    def learn(self, found: dict[str, Value], dropped: Collection[str]) -> list[str]:
+        """Fix the levels and the columns, but for those `dropped`; return every column's name."""
+        results = {label: value.result for label, value in found.items()}
         with self._scope.evaluating():
-            (self._info,) = patsy.design_matrix_builders(
-                [self._terms], lambda: iter([values]), self._scope.environment, _KEEP_ALL
+            (info,) = patsy.design_matrix_builders(
+                [self._terms], lambda: iter([results]), patsy.EvalEnvironment([]), _KEEP_ALL
             )
-        X = self.matrix(values)
-        self.columns: list[str] = list(self._info.column_names)
+        names, spans = list(info.column_names), info.term_slices
+        if emptied := [
+            t for t, span in spans.items() if names[span] and {*names[span]} <= {*dropped}
+        ]:
+            if len(emptied) == len(spans):
+                raise FormulaError(f"drop_cols leaves no column of {listing(names)}.")
+            info = info.subset([term.name() for term in spans if term not in emptied])
+            self.factors = {
+                k: f for k, f in self.factors.items() if _Lookup(k) in info.factor_infos
+            }
+        self._info, self._terms = info, info.terms
+        self._kept = np.array([name not in dropped for name in info.column_names])
+        self.columns: list[str] = [name for name in info.column_names if name not in dropped]
+        places = [0, *np.cumsum(self._kept).tolist()]
         self.groups = [
             ColumnGroup(
                 term.name(),
-                range(span.start, span.stop),
-                frozenset(factor.label for factor in term.factors),
-                (":".join(name for factor in term.factors for name in factor.variables),),
-                self._coding(term),
+                range(places[span.start], places[span.stop]),
+                frozenset(f.name() for f in term.factors),
+                (":".join(v for f in term.factors for v in self.factors[f.name()].variables),),
+                self._coding(term, self._kept[span]),
             )
-            for term, span in self._info.term_slices.items()
+            for term, span in info.term_slices.items()
             if span.stop > span.start
         ]
-        levels = self._levels(X)
-        with np.errstate(all="ignore"):
-            self._unsteady = self._depends_on_other_rows(values, X)
-        self._codes, self._widths = {}, {}
-        for factor in (f for term in self._terms for f in term.factors):
-            factor.report = None
-        return X, levels
+        return names
 
-    def _coding(self, term: patsy.Term) -> tuple[tuple[Any, ...], Floats] | None:
-        if len(term.factors) != 1 or (factor := term.factors[0]) not in self._codes:
+    def _coding(self, term: patsy.Term, kept: Any) -> tuple[tuple[Any, ...], Floats] | None:
+        if (
+            len(term.factors) != 1
+            or not self.factors[(factor := term.factors[0]).name()].categorical
+        ):
             return None
         contrast = self._info.term_codings[term][0].contrast_matrices[factor]
-        return self._info.factor_infos[factor].categories, contrast.matrix
+        return self._info.factor_infos[factor].categories, contrast.matrix[:, kept]
 
     def level_orders(self) -> dict[str, list[Any]]:
         """Return the levels of each variable that is a term of its own, the reference first."""
@@ -186,89 +176,84 @@ class Design:
                 orders[group.aliases[0]] = [levels[first], *levels[:first], *levels[first + 1 :]]
         return orders
 
-    def _depends_on_other_rows(self, values: pd.DataFrame, X: Floats) -> str | None:
-        """Name a column, such as x - x.mean(), that new data would compute differently."""
-        if all(factor.code.isidentifier() for factor in self._widths):
-            return None
-        rows = np.arange(len(X))[-2::-3][:7]
-        try:
-            part = self.matrix(values.iloc[rows].reset_index(drop=True))
-        except FormulaError:
-            return "A term"
-        differs = (np.abs(part - X[rows]) > 1e-9 * np.abs(X[rows]).max(axis=0, initial=0)).any(
-            axis=0
-        )
-        return repr(self.columns[int(differs.argmax())]) if np.any(differs) else None
-
-    def new_matrix(self, values: pd.DataFrame) -> Floats:
-        """Return the design matrix of rows other than the training data."""
-        if self._unsteady is not None:
-            raise FormulaError(
-                f"{self._unsteady} depends on the other rows of the table, so it cannot be "
-                "computed for new values. Use center() or standardize(), or make it a column."
-            )
-        return self.matrix(values)
-
     def __getstate__(self) -> dict[str, Any]:
         """patsy's objects refuse to be pickled, so keep what they are built from."""
         infos = self._info.factor_infos.values()
-        codings = self._info.term_codings
         return {
             **self.__dict__,
-            "_info": [
-                (
-                    i.factor,
-                    i.type,
-                    {k: vars(t) for k, t in i.state["transforms"].items()},
-                    i.num_columns,
-                    i.categories,
-                )
-                for i in infos
-            ],
+            "_info": (
+                self._info.column_names,
+                [(i.factor, i.type, {}, i.num_columns, i.categories) for i in infos],
+            ),
             "_terms": [
                 (term.factors, [_plain_subterm(subterm) for subterm in subterms])
-                for term, subterms in codings.items()
+                for term, subterms in self._info.term_codings.items()
             ],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        infos, codings = {}, OrderedDict()
-        for factor, kind, transforms, width, categories in state["_info"]:
-            memory: dict[str, Any] = {}
-            factor.memorize_passes_needed(memory, self._scope.environment)
-            for key, transform in memory["transforms"].items():
-                vars(transform).update(transforms[key])
-            infos[factor] = patsy.FactorInfo(factor, kind, memory, width, categories)
+        (names, factors), codings = state["_info"], OrderedDict()
+        infos = {fields[0]: patsy.FactorInfo(*fields) for fields in factors}
         for factors, subterms in state["_terms"]:
             codings[patsy.Term(factors)] = [
                 patsy.SubtermInfo(used, {f: patsy.ContrastMatrix(*c) for f, c in contrasts}, width)
                 for used, contrasts, width in subterms
             ]
-        self._terms, self._info = list(codings), patsy.DesignInfo(self.columns, infos, codings)
+        self._terms, self._info = list(codings), patsy.DesignInfo(names, infos, codings)
 
-    def _levels(self, X: Floats) -> dict[str, Indices]:
+    def levels(self, found: dict[str, Value], X: Floats) -> dict[str, Indices]:
+        """Return the rows of each factor level and dummy, given the training rows' matrix."""
         levels: dict[str, Indices] = {}
         others = np.ones(X.shape[1], dtype=bool)
-        for term, span in self._info.term_slices.items():
-            if len(term.factors) == 1 and term.factors[0] in self._codes:
-                codes, labels = self._codes[term.factors[0]]
+        for group in self.groups:
+            if group.coding is not None:
+                codes, labels = pd.factorize(found[group.name].cells)
                 rows = np.split(
                     np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes + 1))[:-1]
                 )
-                names = (f"{term.name()} = {label}" for label in labels)
+                names = (f"{group.name} = {label}" for label in labels)
                 levels.update(zip(names, rows[1:], strict=True))
-                others[span] = False
+                others[group.columns] = False
         if others.all():
             return dummy_levels(X, self.columns)
         return levels | dummy_levels(X[:, others], list(np.array(self.columns)[others]))
 
-    def matrix(self, values: pd.DataFrame) -> Floats:
-        """Return the design matrix of these rows."""
-        if not len(values):
-            return np.zeros((0, len(self._info.column_names)))
+    def matrix(self, cells: dict[str, Any], rows: int, describe: Callable[[int], str]) -> Floats:
+        """Return the design matrix, given each factor's cells and a way to name a row."""
+        if not (rows and self.factors):
+            return np.ones((rows, len(self.columns)))
+        data = dict(cells)
+        for factor, info in self._info.factor_infos.items():
+            if info.type == "categorical":
+                label = factor.name()
+                data[label] = _coded(label, cells[label], info.categories, describe)
         with self._scope.evaluating():
-            return np.asarray(patsy.build_design_matrices([self._info], values, _KEEP_ALL)[0])
+            X = np.asarray(patsy.build_design_matrices([self._info], data, _KEEP_ALL)[0])
+        return X if self._kept.all() else X[:, self._kept]
+
+
+def _width(value: Value) -> int:
+    """Count a factor's columns before patsy builds its contrasts."""
+    if value.cells.dtype != object:
+        return prod(value.cells.shape[1:])
+    if hasattr(value.result, "contrast") and value.result.levels is not None:
+        return len(value.result.levels)
+    dtype = getattr(unboxed(value.result), "dtype", None)
+    return len(dtype.categories if isinstance(dtype, pd.CategoricalDtype) else set(value.cells))
+
+
+def _coded(label: str, cells: Any, levels: tuple[Any, ...], describe: Callable[[int], str]) -> Any:
+    """Match labels to the levels here, because patsy drops a row that has none without a word."""
+    places = {None if pd.isna(level) is True else level: j for j, level in enumerate(levels)}
+    codes = np.array([places.get(cell, -1) for cell in cells])
+    if (codes < 0).any():
+        row = int(codes.argmin())
+        raise FormulaError(
+            f"{label!r} is {cells[row]!r} in {describe(row)}, which is not among its levels: "
+            f"{listing(map(repr, levels))}."
+        )
+    return np.fromiter(levels, dtype=object, count=len(levels))[codes]
 
 
 def _plain_subterm(subterm: patsy.SubtermInfo) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from modalnls._typing import Floats
+from modalnls._typing import Floats, Indices
 from modalnls.data.arrays import as_mapping
 from modalnls.data.dataset import (
     ColumnGroup,
@@ -20,11 +20,16 @@ from modalnls.data.dataset import (
     usable_rows,
 )
 from modalnls.data.design import Design
+from modalnls.data.factor import Factor, Value
 from modalnls.data.scope import Scope, is_reserved
 from modalnls.data.syntax import normalize, rename
-from modalnls.exceptions import FormulaError, listing
+from modalnls.data.tables import as_pandas, detached, one_thread_at_a_time, select_rows
+from modalnls.exceptions import FormulaError, listing, unknown
 from modalnls.functions.base import Parameter
 from modalnls.functions.expression import Block, Expression, Program
+
+#: The factors' values, by design and then by label.
+Found = dict[str, dict[str, Value]]
 
 
 @dataclass
@@ -37,6 +42,7 @@ class FormulaEncoder:
     scope: Scope
     plain: dict[str, str] = field(default_factory=dict)
     designs: dict[str, Design] = field(default_factory=dict)
+    dropped: list[str] = field(default_factory=list)
 
     @property
     def variables(self) -> list[str]:
@@ -84,69 +90,119 @@ class FormulaEncoder:
             found[name] = order if set(order) >= set(levels) else levels
         return found
 
-    def stack(self, values: pd.DataFrame, matrices: list[Floats], labels: pd.Index) -> Floats:
-        """Join the plain columns and the designs' matrices, and check them."""
-        parts = [*(values[alias].to_numpy()[:, None] for alias in self.plain.values()), *matrices]
-        X = parts[0] if len(parts) == 1 else np.hstack([np.empty((len(values), 0)), *parts])
-        require_finite(X, self.columns, labels)
+    def learn(self, found: Found, drop_cols: Any) -> None:
+        """Fix each design's columns, leaving out those named with or without their prefix."""
+        given = (
+            [] if drop_cols is None else [drop_cols] if isinstance(drop_cols, str) else drop_cols
+        )
+        dropped = self.dropped = list(map(str, given))
+        known = []
+        for prefix, design in self.designs.items():
+            inner = [
+                name[len(prefix) + 1 : -1] for name in dropped if name.startswith(f"{prefix}[")
+            ]
+            names = design.learn(found[prefix], {*dropped, *inner})
+            known += [*names, *(_within(prefix, name) for name in names)]
+        if absent := [name for name in dropped if name not in known]:
+            raise ValueError(unknown("column in drop_cols:", absent[0], dict.fromkeys(known)))
+
+    def stack(self, values: pd.DataFrame, found: Found, rows: Rows, kept: Any) -> Floats:
+        """Join the plain columns and the designs' matrices for the `kept` values; check them."""
+        n = len(rows.labels)
+        parts = [values[alias].to_numpy()[kept, None] for alias in self.plain.values()]
+        for prefix, design in self.designs.items():
+            cells = {label: value.cells[kept] for label, value in found[prefix].items()}
+            parts.append(design.matrix(cells, n, rows.describe))
+        X = parts[0] if len(parts) == 1 else np.hstack([np.empty((n, 0)), *parts])
+        require_finite(X, self.columns, rows.labels)
         return X
 
+    @one_thread_at_a_time()
     def encode(self, data: Any) -> tuple[Floats, Rows]:
         """Return X for the complete rows of `data`, and which those are."""
+        data = as_pandas(data)
         if isinstance(data, pd.Series):
             data = data.to_frame() if data.name in self.variables else data.to_frame().T
         if not isinstance(data, pd.DataFrame | dict):
             raise TypeError(
-                f"A formula model needs a DataFrame or dict with the columns "
+                f"A formula model needs a table or dict with the columns "
                 f"{listing(self.variables)}, not {type(data).__name__}."
             )
         table = as_table(as_mapping(data), "The new data")
         values, used = self.scope.new_values(table, self.variables)
+        if not used.any():
+            return np.zeros((0, len(self.columns))), Rows(table.index, used, True, table)
+        found = {
+            prefix: {label: factor.new_value(values) for label, factor in design.factors.items()}
+            for prefix, design in self.designs.items()
+        }
+        kept = np.ones(len(values), dtype=bool)
+        for gaps in _gaps(found).values():
+            kept &= ~gaps
+        used[used] = kept.copy()
         rows = Rows(table.index, used, True, table)
-        matrices = [design.new_matrix(values) for design in self.designs.values()]
-        return self.stack(values, matrices, rows.labels), rows
+        return self.stack(values, found, rows, slice(None) if kept.all() else kept), rows
+
+
+def _gaps(found: Found) -> dict[str, Any]:
+    return {k: v.gaps for part in found.values() for k, v in part.items() if v.gaps.any()}
 
 
 def _within(prefix: str, name: str) -> str:
     return f"{prefix}[{name}]" if prefix else name
 
 
-def as_frame(data: Any) -> pd.DataFrame:
-    """Return the formula's table, detached from later changes to the user's."""
+def as_frame(data: Any, subset: Any) -> pd.DataFrame:
+    """Return the formula's rows, detached from later changes to the user's table."""
+    data = as_pandas(data)
     if isinstance(data, np.ndarray) and data.dtype.names:
-        return pd.DataFrame(data)
+        data = pd.DataFrame(data)
     if not isinstance(data, pd.DataFrame | dict):
-        raise TypeError(
-            f"data must be a DataFrame or a dict of columns, not {type(data).__name__}."
-        )
-    return as_table(data, "data").copy(deep=False)
+        raise TypeError(f"data must be a table or a dict of columns, not {type(data).__name__}.")
+    table = as_table(data, "data")
+    return detached(table if subset is None else select_rows(table, subset))
 
 
 def read_formula(
-    left: str, encoder: FormulaEncoder, table: pd.DataFrame, weights: Any, missing: str
+    left: str, encoder: FormulaEncoder, weights: Any, missing: str, drop_cols: Any
 ) -> Dataset:
     """Drop the incomplete rows first, then evaluate both sides on the rest."""
-    scope = encoder.scope
-    response = scope.translate(left, "number")[0]
+    scope, table = encoder.scope, encoder.scope.table
+    response = Factor(left, scope, "number")
     precision = read_weights(
         Rows(table.index, np.ones(len(table), dtype=bool), True, table), weights
     )
-    rows = Rows(
-        table.index, usable_rows(table.index, scope.gaps(), precision, missing), True, table
-    )
-    sources = scope.complete_sources(rows.used)
-    values = scope.training_values(sources, len(rows.labels))
-    with scope.evaluating():
-        y = np.asarray(scope.environment.eval(response, inner_namespace=dict(values.items())))
+    gaps = scope.gaps()
+    # A term can find more rows incomplete, and then the transforms learn again without those.
+    for last in (False, True):
+        rows = Rows(table.index, usable_rows(table.index, gaps, precision, missing), True, table)
+        sources = scope.complete_sources(rows.used)
+        values = scope.training_values(sources, len(rows.labels))
+        outcome = response.learn(values)
+        found = {prefix: design.evaluate(values) for prefix, design in encoder.designs.items()}
+        if not (more := _gaps({**found, "~": {left: outcome}})):
+            break
+        for label, gap in more.items():
+            if last:
+                raise FormulaError(
+                    f"{label!r} depends on the other rows, and is missing in "
+                    f"{rows.describe(int(gap.argmax()))} once the incomplete ones are dropped. "
+                    "Make it a column."
+                )
+            gaps[label] = np.zeros(len(table), dtype=bool)
+            gaps[label][rows.used] = gap
+    y = np.asarray(outcome.result)
     if y.shape != (len(values),) or y.dtype.kind not in "fiub":
         raise FormulaError(f"The left side, {left!r}, must give one number for each row.")
     y = y.astype(float)
     require_finite(y, [left], rows.labels)
-    learned = [design.learn(values) for design in encoder.designs.values()]
-    X = encoder.stack(values, [matrix for matrix, _ in learned], rows.labels)
-    levels = dummy_levels(X[:, : len(encoder.plain)], list(encoder.plain))
-    for _, found in learned:
-        levels |= found
+    encoder.learn(found, drop_cols)
+    X = encoder.stack(values, found, rows, slice(None))
+    levels: dict[str, Indices] = dummy_levels(X[:, : len(encoder.plain)], list(encoder.plain))
+    for prefix, design in encoder.designs.items():
+        levels |= design.levels(found[prefix], X[:, encoder.span(prefix)])
+        for label, factor in design.factors.items():
+            factor.examine(values, found[prefix][label])
     variables = {name: sources[name].array for name in encoder.variables}
     scope.release()
     return Dataset(

@@ -4,9 +4,11 @@ import ast
 import builtins
 import keyword
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,17 @@ import patsy
 import patsy.builtins
 
 from modalnls._typing import Mask
-from modalnls.data.columns import as_labels, as_numbers, as_variable, is_missing, without_gaps
-from modalnls.data.dataset import Rows, column_of
+from modalnls.data.columns import (
+    as_labels,
+    as_numbers,
+    as_variable,
+    is_missing,
+    read_like,
+    used_part,
+)
+from modalnls.data.dataset import Rows, column_of, names_in
 from modalnls.data.syntax import normalize, rename
+from modalnls.data.tables import as_pandas
 from modalnls.data.trust import untrusted_part
 from modalnls.exceptions import FormulaError, listing, unknown
 from modalnls.functions.expression import FUNCTIONS
@@ -29,6 +39,9 @@ PROVIDED: dict[str, Any] = {
     "numpy": np,
     "pi": np.pi,
 }
+#: A namespace with this key has its formula read as format 1 of the saved files defines it:
+#: integers are floats, a sum of booleans is their "or", and a missing label is a level.
+UNTYPED = "<untyped formula>"
 _READERS = {"number": as_numbers, "label": as_labels, "any": as_variable}
 _ALIAS = re.compile(r"_column_(number|label|any)_(\d+)_")
 
@@ -42,6 +55,8 @@ class Scope:
 
     Attributes
     ----------
+    table : DataFrame
+        The data, until `release`.
     sources : dict
         The columns in use, by name.
     outside : dict
@@ -49,12 +64,30 @@ class Scope:
     """
 
     def __init__(self, table: pd.DataFrame, namespace: Mapping[str, Any]) -> None:
-        self._table, self._namespace = table, namespace
-        self._labels = {normalize(str(label)): label for label in table.columns}
+        self.table, self._namespace = table, namespace
+        self._labels = _labels(table)
         self._aliases: dict[str, tuple[str, str]] = {}
+        self._dtypes: dict[str, Any] = {}
         self._order: dict[str, int] = {}
+        self._literals: set[Any] = set()
         self.sources: dict[str, pd.Series] = {}
-        self.outside: dict[str, Any] = {}
+        self.outside: dict[str, Any] = {UNTYPED: 1} if UNTYPED in namespace else {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        outside = {
+            name: _Import(value.__name__) if isinstance(value, ModuleType) else value
+            for name, value in self.outside.items()
+        }
+        return {**vars(self), "outside": outside}
+
+    @property
+    def typed(self) -> bool:
+        """Whether columns keep their types; see `UNTYPED`."""
+        return UNTYPED not in self.outside
+
+    def is_alias(self, name: str) -> bool:
+        """Say whether this name in translated code stands for a column."""
+        return name in self._aliases
 
     def __contains__(self, name: str) -> bool:
         return name in self._labels
@@ -62,7 +95,7 @@ class Scope:
     def alias(self, name: str, kind: str) -> str:
         """Register a column, to be read as a "number", a "label", or by "any" type it has."""
         if name not in self.sources:
-            self.sources[name] = column_of(self._table, self._labels[name]).rename(name)
+            self.sources[name] = column_of(self.table, self._labels[name]).rename(name)
         alias = f"_column_{kind}_{self._order.setdefault(name, len(self._order))}_"
         self._aliases[alias] = name, kind
         return alias
@@ -94,6 +127,7 @@ class Scope:
                 f"The saved formula uses {part!r} in {code!r}. Pass your own functions in "
                 "namespace={...}, or trusted=True to let the file run any code."
             )
+        self._literals |= {node.value for node in nodes if isinstance(node, ast.Constant)}
         names = [node for node in nodes if isinstance(node, ast.Name)]
         local = {node.id for node in names if isinstance(node.ctx, ast.Store)}
         local |= {node.arg for node in nodes if isinstance(node, ast.arg)}
@@ -104,9 +138,10 @@ class Scope:
     def _adopt(self, name: str) -> bool:
         """Take a caller's vector with one value a row as a column."""
         value = self._namespace.get(name)
-        if not isinstance(value, np.ndarray | pd.Series) or value.shape != (len(self._table),):
+        vector = as_pandas(value)
+        if not isinstance(vector, np.ndarray | pd.Series) or vector.shape != (len(self.table),):
             return False
-        rows = Rows(self._table.index, np.ones(len(value), dtype=bool), True)
+        rows = Rows(self.table.index, np.ones(len(vector), dtype=bool), True)
         self.sources[name] = rows.align(value, name).rename(name)
         self._labels[name] = name
         return True
@@ -121,7 +156,9 @@ class Scope:
             or getattr(value, "__module__", None) == "math"
         )
         if name in self._namespace and not own:
-            self.outside[name] = value
+            # Later edits of a list of bins, or of a dict of labels, must not reach the model.
+            editable = isinstance(value, list | dict | set | np.ndarray | pd.Series)
+            self.outside[name] = copy(value) if editable else value
         elif name not in PROVIDED and not (hasattr(builtins, name) and code.strip() != name):
             raise self.unknown(name, code)
 
@@ -140,12 +177,7 @@ class Scope:
 
     def release(self) -> None:
         """Let go of the data and the caller's variables, once the design is fixed."""
-        self.sources, self._namespace, self._table, self._labels = {}, {}, pd.DataFrame(), {}
-
-    @property
-    def environment(self) -> patsy.EvalEnvironment:
-        """Where patsy evaluates terms."""
-        return patsy.EvalEnvironment([self.outside, PROVIDED])
+        self.sources, self._namespace, self.table, self._labels = {}, {}, pd.DataFrame(), {}
 
     def gaps(self) -> dict[str, Mask]:
         """Mark each source column's missing values."""
@@ -153,49 +185,45 @@ class Scope:
 
     def complete_sources(self, used: Mask) -> dict[str, pd.Series]:
         """Return the used rows of each source column."""
-        return {
-            name: without_gaps(column, used) if self.is_factor(name) else column[used]
-            for name, column in self.sources.items()
-        }
+        named = self._literals | set(filter(np.isscalar, self.outside.values()))
+        return {name: used_part(column, used, named) for name, column in self.sources.items()}
 
     def training_values(self, sources: dict[str, pd.Series], length: int) -> pd.DataFrame:
         """Return the columns by alias, and fix how each is read from now on."""
         values = {}
         for alias, (name, kind) in self._aliases.items():
             values[alias] = _READERS[kind](sources[name])
-            if kind == "any":
-                numeric = isinstance(values[alias], np.ndarray) and values[alias].dtype == float
-                self._aliases[alias] = name, "number" if numeric else "label"
+            if values[alias].dtype.kind == "i" and not self.typed:
+                values[alias] = values[alias].astype(float)
+            self._dtypes[alias] = values[alias].dtype
         return _frame(values, length)
 
     def new_values(self, table: pd.DataFrame, names: list[str]) -> tuple[pd.DataFrame, Mask]:
         """Return the complete rows of the columns `names` by alias, and which rows those are."""
-        labels = {normalize(str(label)): label for label in table.columns}
+        labels = _labels(table)
         if absent := [name for name in names if name not in labels]:
             raise ValueError(f"The new data lacks the column {listing(map(repr, absent))}.")
         columns = {name: column_of(table, labels[name]) for name in names}
         used = np.ones(len(table), dtype=bool)
         for column in columns.values():
             used &= ~is_missing(column)
-        values = {}
-        for alias, (name, kind) in self._aliases.items():
-            if name in columns:
-                column = columns[name][used]
-                values[alias] = (
-                    as_numbers(column) if kind == "number" else np.asarray(as_labels(column))
-                )
+        values = {
+            alias: read_like(columns[name][used], self._dtypes[alias])
+            for alias, (name, _) in self._aliases.items()
+            if name in columns and used.any()
+        }
         return _frame(values, int(used.sum())), used
 
     def is_factor(self, name: str) -> bool:
         """Say whether the formula reads this column as labels anywhere."""
-        return (name, "label") in self._aliases.values()
+        dtypes = (self._dtypes[a] for a, (source, _) in self._aliases.items() if source == name)
+        return any(d.kind in "bO" and not isinstance(d, pd.PeriodDtype) for d in dtypes)
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, term: str | None = None) -> Iterator[None]:
         """Report any failure of the user's terms as a FormulaError in the user's names."""
         try:
-            with np.errstate(all="ignore"), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with np.errstate(all="ignore"):
                 yield
         except FormulaError:
             raise
@@ -205,7 +233,22 @@ class Scope:
             message = _ALIAS.sub(lambda match: names[int(match[2])], str(message))
             origin = getattr(error, "origin", None)
             place = f"\n{origin.caretize(indent=4)}" if isinstance(origin, patsy.Origin) else ""
-            raise FormulaError(f"Cannot evaluate the formula: {message}{place}") from error
+            what = "the formula" if term is None else repr(term)
+            raise FormulaError(f"Cannot evaluate {what}: {message}{place}") from error
+
+
+class _Import:
+    """Stands for a module, which cannot be pickled, and is unpickled as that module."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __reduce__(self) -> tuple[Any, tuple[str]]:
+        return import_module, (self.name,)
+
+
+def _labels(table: pd.DataFrame) -> dict[str, Any]:
+    return {normalize(str(label)): label for label in names_in(table)}
 
 
 def _frame(values: dict[str, Any], length: int) -> pd.DataFrame:

@@ -1,6 +1,5 @@
 """Data with two sets of columns: the index variables, and those with varying coefficients."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,15 +11,15 @@ from modalnls.data.arrays import (
     ColumnEncoder,
     column_names,
     has_names,
-    is_pandas,
     numeric_matrix,
     read_arrays,
 )
 from modalnls.data.dataset import Dataset, as_table, constant_columns
 from modalnls.data.design import Design
-from modalnls.data.formula import FormulaEncoder, as_frame, read_formula
+from modalnls.data.formula import FormulaEncoder, read_formula
 from modalnls.data.scope import Scope
 from modalnls.data.syntax import prepare, split_formula
+from modalnls.data.tables import as_pandas, is_pandas
 
 
 class Part(NamedTuple):
@@ -40,11 +39,15 @@ class TwoParts(NamedTuple):
 
 def from_arrays(endog: Any, index: Any, varying: Any, weights: Any, missing: str) -> TwoParts:
     """Join the two tables. A column that is in both is stored once."""
+    indexes = [part.index for part in (index, varying, endog) if is_pandas(part)]
+    paired = is_pandas(index) and is_pandas(varying)
+    index, varying = as_pandas(index), as_pandas(varying)
+    indexes += [part.index for part in (index, varying, as_pandas(endog)) if is_pandas(part)]
     x = as_table(index, "index")
     z = as_table(np.ones(len(x)) if varying is None else varying, "varying")
     if len(x) != len(z):
         raise ValueError(f"index has {len(x)} rows, but varying has {len(z)}.")
-    if is_pandas(index) and is_pandas(varying) and not x.index.equals(z.index):
+    if paired and not x.index.equals(z.index):
         raise ValueError("The row labels of index and varying differ. Align them first.")
     if not (x.shape[1] and z.shape[1]):
         raise ValueError(f"{'varying' if x.shape[1] else 'index'} has no columns.")
@@ -54,8 +57,7 @@ def from_arrays(endog: Any, index: Any, varying: Any, weights: Any, missing: str
     for name, values in zip(z_names, numeric_matrix(z, z_names).T, strict=True):
         if not np.array_equal(columns.setdefault(name, values), values, equal_nan=True):
             raise ValueError(f"index and varying each have a column {name!r}, with other values.")
-    labels = next((part.index for part in (index, varying, endog) if is_pandas(part)), None)
-    labels = labels if labels is None or len(labels) == len(x) else None
+    labels = indexes[0] if indexes and len(indexes[0]) == len(x) else None
     data = read_arrays(endog, pd.DataFrame(columns, labels), weights, missing, "index")
     data = replace(data, rows=replace(data.rows, labelled=labels is not None))
     places = {name: j for j, name in enumerate(columns)}
@@ -94,7 +96,7 @@ def join_new(x: Part, z: Part, index: Any, varying: Any) -> Any:
 
 
 def from_formulas(
-    formula: str, index: Any, data: Any, weights: Any, missing: str, namespace: Mapping[str, Any]
+    formula: str, index: Any, scope: Scope, weights: Any, missing: str, drop_cols: Any
 ) -> TwoParts:
     """Read `y ~ z terms` and the index's terms. The index has no intercept."""
     left, right = split_formula(formula)
@@ -102,11 +104,9 @@ def from_formulas(
         index = " + ".join(
             f"Q({name!r})" if not str(name).isidentifier() else name for name in index
         )
-    table = as_frame(data)
-    scope = Scope(table, namespace)
     designs = {"index": Design(prepare(index), scope), "": Design(right, scope)}
     encoder = FormulaEncoder(scope, designs=designs)
-    dataset = read_formula(left, encoder, table, weights, missing)
+    dataset = read_formula(left, encoder, weights, missing, drop_cols)
     parts = []
     for prefix, design in designs.items():
         # The index keeps patsy's intercept while it is built, so that factors lose one level.

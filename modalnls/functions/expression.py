@@ -80,6 +80,9 @@ FUNCTIONS: dict[str, Operation] = {
     "power": _POWER,
     "minimum": Operation(np.minimum, (lambda a, b, f: a <= b, lambda a, b, f: a > b)),
     "maximum": Operation(np.maximum, (lambda a, b, f: a >= b, lambda a, b, f: a < b)),
+    "where": Operation(
+        np.where, (lambda c, a, b, f: 0.0, lambda c, a, b, f: c != 0, lambda c, a, b, f: c == 0)
+    ),
 }
 
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
+import patsy
 from statsmodels.base.model import Model
 from tqdm import tqdm
 
@@ -32,12 +33,27 @@ from modalnls.results.fitted import Fitted, ResultsWrapper
 AnyModel = TypeVar("AnyModel", bound="DataModel")
 
 
-def callers_names(depth: int = 2) -> Mapping[str, Any]:
-    """The variables of the code `depth` calls up."""
-    frame = inspect.currentframe()
-    for _ in range(depth):
-        frame = frame and frame.f_back
-    return ChainMap(dict(frame.f_locals), frame.f_globals) if frame else {}
+def formula_names(namespace: Mapping[str, Any] | None, eval_env: Any) -> Mapping[str, Any]:
+    """The variables that a formula may use; by default, those of `from_formula`'s caller."""
+    if namespace is not None:
+        if eval_env is not None:
+            raise ValueError("Pass namespace or eval_env, not both.")
+        return namespace
+    if isinstance(eval_env, patsy.EvalEnvironment):
+        return eval_env.namespace
+    if isinstance(eval_env, Mapping):
+        return eval_env
+    if eval_env is not None and not (isinstance(eval_env, int) and eval_env >= -1):
+        raise TypeError(f"eval_env must be a depth, -1 or an EvalEnvironment, not {eval_env!r}.")
+    depth, frame, names = eval_env or 0, inspect.currentframe(), []
+    # statsmodels documents the caller as depth 0 but counts it as 1, so both frames are searched.
+    for level in range(-2, depth + 1):
+        if frame is None:
+            break
+        if level >= max(depth - 1, 0):
+            names += [dict(frame.f_locals), frame.f_globals]
+        frame = frame.f_back
+    return ChainMap(*names)
 
 
 class DataModel(Model):

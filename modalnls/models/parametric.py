@@ -26,7 +26,7 @@ from modalnls.functions.base import MeanFunction, Restricted
 from modalnls.functions.index import linear
 from modalnls.functions.user import UserFunction
 from modalnls.models import assembly
-from modalnls.models.base import DataModel, callers_names, hand_back, read_settings, watched
+from modalnls.models.base import DataModel, formula_names, hand_back, read_settings, watched
 from modalnls.results import arguments
 from modalnls.results.base import Results
 from modalnls.results.fitted import Record, ResultsWrapper
@@ -121,7 +121,10 @@ class PenalizedModel(DataModel):
         start: Any = None,
         weights: Any = None,
         missing: str = "drop",
+        subset: Any = None,
+        drop_cols: Sequence[str] | None = None,
         namespace: Mapping[str, Any] | None = None,
+        eval_env: Any = None,
         **options: Any,
     ) -> AnyModel:
         """Create the model from a formula and a table.
@@ -132,16 +135,21 @@ class PenalizedModel(DataModel):
             With `g`, patsy terms whose design matrix g receives. With `start` or a block
             `{xb: terms}`, arithmetic on columns and parameters. With none of them, a linear model.
         data : DataFrame or dict
-            The columns.
+            The columns: a pandas, polars or Arrow table. An index's named levels count as columns.
         g, start, weights, missing, **options
             As in the constructor, except that incomplete rows are dropped by default.
+        subset : array_like, optional
+            The rows to use, as a mask or as labels: `data.loc[subset]`.
+        drop_cols : list of str, optional
+            Columns of the design matrix to leave out.
         namespace : dict, optional
             The functions and constants that patsy terms may use; by default, the caller's.
+        eval_env : int or patsy.EvalEnvironment, optional
+            statsmodels' way to give the namespace: a depth in the call stack, or -1 for none.
         """
         left, right = split_formula(formula)
-        table = as_frame(data)
-        namespace = callers_names() if namespace is None else namespace
-        scope, text = Scope(table, namespace), f"{left} ~ {right}"
+        namespace = formula_names(namespace, eval_env)
+        scope, text = Scope(as_frame(data, subset), namespace), f"{left} ~ {right}"
         if (call := assembly.spelled(right, namespace)) and (g is None or g is call[0]):
             g, right = call
         expression, blocks = (right, {}) if g is not None else cut_blocks(right)
@@ -152,14 +160,14 @@ class PenalizedModel(DataModel):
                     "With a formula and no g, start must be a dict that names the parameters."
                 )
             arithmetic = Arithmetic(expression, blocks, list(named), scope)
-            dataset = read_formula(left, arithmetic.encoder, table, weights, missing)
+            dataset = read_formula(left, arithmetic.encoder, weights, missing, drop_cols)
             g = arithmetic.function()
         else:
             g = linear if g is None else g
             encoder = FormulaEncoder(
                 scope, designs={"": Design(right, scope, getattr(g, "takes_intercept", True))}
             )
-            dataset = read_formula(left, encoder, table, weights, missing)
+            dataset = read_formula(left, encoder, weights, missing, drop_cols)
         model = cls(dataset, None, g, start=start, **options)
         model.formula = text
         return model

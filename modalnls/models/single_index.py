@@ -1,6 +1,6 @@
 """The single-index varying-coefficient model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +9,13 @@ import pandas as pd
 
 from modalnls._typing import Floats
 from modalnls.data.dataset import constant_columns
+from modalnls.data.formula import as_frame
 from modalnls.data.parameters import Layout
+from modalnls.data.scope import Scope
+from modalnls.data.tables import as_pandas
 from modalnls.data.two_part import Part, TwoParts, from_arrays, from_formulas, join_new
 from modalnls.estimation.methods import LeastSquares, Method, Start
-from modalnls.estimation.penalties import Penalty
+from modalnls.estimation.penalties import PENALTIES, Penalty
 from modalnls.estimation.sample import Sample
 from modalnls.estimation.single_index import Structure, fit_index
 from modalnls.exceptions import IdentificationError, listing
@@ -21,7 +24,7 @@ from modalnls.functions.index import linear
 from modalnls.models import assembly
 from modalnls.models.base import (
     DataModel,
-    callers_names,
+    formula_names,
     hand_back,
     modal_method,
     read_settings,
@@ -100,7 +103,10 @@ class PenalizedSIVC(DataModel):
         *,
         weights: Any = None,
         missing: str = "drop",
+        subset: Any = None,
+        drop_cols: Sequence[str] | None = None,
         namespace: Mapping[str, Any] | None = None,
+        eval_env: Any = None,
     ) -> "PenalizedSIVC":
         """Create the model from formulas and a table.
 
@@ -112,11 +118,11 @@ class PenalizedSIVC(DataModel):
             The columns.
         index : str or list of str
             The index's terms, as in "x1 + x2 + C(f)", or its columns' names.
-        weights, missing, namespace
+        weights, missing, subset, drop_cols, namespace, eval_env
             As in :meth:`PenalizedModalNLS.from_formula`.
         """
-        namespace = callers_names() if namespace is None else namespace
-        model = cls(from_formulas(formula, index, data, weights, missing, namespace), None)
+        scope = Scope(as_frame(data, subset), formula_names(namespace, eval_env))
+        model = cls(from_formulas(formula, index, scope, weights, missing, drop_cols), None)
         model.formula, model.index_formula = formula, index
         return model
 
@@ -152,6 +158,12 @@ class PenalizedSIVC(DataModel):
         -------
         IndexResults
         """
+        if (
+            loss is None
+            or isinstance(loss, Penalty)
+            or (isinstance(loss, str) and loss in PENALTIES)
+        ):
+            raise ValueError(f"The first argument of this fit is the loss. Write penalty={loss!r}.")
         method: Method = modal_method(bandwidth, spread)
         if arguments.choice(loss, "loss", ["modal", "ls"]) == "ls":
             if method != modal_method("auto", "auto"):
@@ -211,6 +223,7 @@ class PenalizedSIVC(DataModel):
             raise ValueError("A formula model takes one table with all its variables.")
         if self.formula is not None or (exog is None and varying is None):
             return exog
+        exog = as_pandas(exog)
         whole = isinstance(exog, pd.DataFrame | dict) and set(self.dataset.columns) <= set(exog)
         return (
             exog if whole and varying is None else join_new(self.index, self.varying, exog, varying)

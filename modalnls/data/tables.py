@@ -1,0 +1,73 @@
+"""Tables from any library, as pandas objects that the user's later edits do not reach."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import RLock
+from typing import Any
+
+import narwhals.stable.v1 as nw
+import numpy as np
+import pandas as pd
+
+_TURN = RLock()
+
+
+@contextmanager
+def one_thread_at_a_time() -> Iterator[None]:
+    """pandas swaps the process's warning filters as it converts types; overlapping swaps stick."""
+    with _TURN:
+        yield
+
+
+def is_pandas(values: Any) -> bool:
+    """Say whether `values` carries an index."""
+    return isinstance(values, pd.Series | pd.DataFrame)
+
+
+def as_pandas(values: Any) -> Any:
+    """Convert a table or column of polars, Arrow or the like; return anything else as it is."""
+    if is_pandas(values):
+        return values
+    found = nw.from_native(values, eager_only=True, allow_series=True, pass_through=True)
+    if isinstance(found, nw.DataFrame):
+        return pd.DataFrame({name: _column(found[name]) for name in found.columns}, copy=False)
+    return _column(found).rename(found.name or None) if isinstance(found, nw.Series) else values
+
+
+def _column(column: Any) -> pd.Series:
+    dtype = column.dtype
+    if dtype.is_integer() and column.null_count():
+        # As floats, long identifiers would merge.
+        return pd.Series(pd.array(column.to_list()))
+    # polars needs pyarrow for its own conversion, so its columns go through numpy.
+    if not column.implementation.is_polars():
+        return column.to_frame().to_pandas().iloc[:, 0].reset_index(drop=True)
+    if dtype == nw.Enum:
+        levels = column.to_native().dtype.categories.to_list()
+        return pd.Series(pd.Categorical(column.to_list(), levels, ordered=True))
+    if dtype == nw.Categorical:
+        return pd.Series(pd.Categorical(column.to_list()))
+    if dtype.is_nested():
+        return pd.Series(column.to_list())
+    series = pd.Series(column.to_numpy())
+    zone = getattr(dtype, "time_zone", None)
+    return series.dt.tz_localize("UTC").dt.tz_convert(zone) if zone else series
+
+
+def detached(table: pd.DataFrame) -> pd.DataFrame:
+    """Return a table that later edits of this one leave alone; pandas 3 copies only on an edit."""
+    lazy = int(pd.__version__.partition(".")[0]) >= 3 or pd.options.mode.copy_on_write is True
+    return table.copy(deep=not lazy)
+
+
+def select_rows(table: pd.DataFrame, subset: Any) -> pd.DataFrame:
+    """Return the rows that a mask or a list of labels picks, as `table.loc[subset]` does."""
+    if not is_pandas(subset) and is_pandas(converted := as_pandas(subset)):
+        # Such a column has no labels to align by, and a null in a mask picks nothing.
+        subset = converted.convert_dtypes().array
+    if np.isscalar(subset) or isinstance(subset, tuple):
+        raise TypeError(f"subset must be a mask or a list of row labels, not {subset!r}.")
+    try:
+        return table.loc[subset]
+    except (KeyError, IndexError, ValueError, TypeError, pd.errors.IndexingError) as error:
+        raise ValueError(f"subset does not match the data's rows: {error}") from None
