@@ -78,6 +78,8 @@ class Fitted(Estimates, ABC):
         h, at a row of median spread; infinite unless the loss is modal.
     scale : float
         The errors' standard deviation (not their variance), at a row of median spread.
+    typical_weight : float
+        The median precision weight, which a new row has unless its own is known.
     objective : float
         The loss summed over rows, without the penalty: h**2 (1 - w), r**2 / 2, or the check loss.
     converged : bool
@@ -105,6 +107,8 @@ class Fitted(Estimates, ABC):
         self.bandwidth = fit.loss.bandwidth if isinstance(fit.loss, Modal) else np.inf
         self.converged = bool(fit.solution.converged)
         self.nobs = len(fit.sample)
+        precision = model.dataset.weights
+        self.typical_weight = 1.0 if precision is None else float(np.median(precision))
         self.df_resid = self.nobs - len(fit.free)
         self.df_model = len(fit.free) - self.model.k_constant
         with np.errstate(all="ignore"):
@@ -208,6 +212,9 @@ class Fitted(Estimates, ABC):
         dummy: bool = False,
     ) -> MarginalEffects:
         """Return each variable's marginal effect; for a factor, each level's discrete change.
+
+        A variable that enters only through steps is treated as a factor. One that also has a
+        slope has that slope, and a row for the jump at each step.
 
         Parameters
         ----------

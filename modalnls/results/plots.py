@@ -154,7 +154,8 @@ def _along(
             np.linspace(values.min(), values.max(), 200), np.quantile(values, np.linspace(0, 1, 50))
         ]
     )
-    bands = predict(results, pd.DataFrame({**typical, x: grid}), None).summary_frame(alpha)
+    new = pd.DataFrame({**typical, x: grid})
+    bands = predict(results, new, results.typical_weight).summary_frame(alpha)
     curve = predict(results, pd.DataFrame({**typical, x: values}), None).predicted
     stretch = np.sqrt(
         error_variance(results, curve) / error_variance(results, results.fittedvalues)

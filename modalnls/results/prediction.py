@@ -12,19 +12,13 @@ if TYPE_CHECKING:
     from modalnls.results.fitted import Fitted
 
 
-def typical_weight(results: "Fitted") -> float:
-    """The median precision weight of the rows that were fitted."""
-    weights = results.model.dataset.weights
-    return 1.0 if weights is None else float(np.median(weights))
-
-
 def row_weights(results: "Fitted", rows: Rows, weights: Any, own: bool) -> Floats | float:
     """The precision weights: those given, the model's for its `own` rows, or a typical row's."""
     data = results.model.dataset
     if np.isscalar(weights) and not isinstance(weights, str):
         weights = np.full(len(rows.labels), weights)
     precision = data.weights if own and weights is None else read_weights(rows, weights)
-    return typical_weight(results) if precision is None else precision
+    return results.typical_weight if precision is None else precision
 
 
 def error_variance(
@@ -34,7 +28,7 @@ def error_variance(
     spread = results.fit.spread
     relative = np.ones(len(fitted)) if spread is None else spread.relative(fitted)
     return (results.scale * relative) ** 2 / (
-        typical_weight(results) if weights is None else weights
+        results.typical_weight if weights is None else weights
     )
 
 

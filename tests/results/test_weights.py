@@ -1,12 +1,15 @@
 """Prediction intervals after a fit with precision weights."""
 
+import matplotlib
 import numpy as np
 import pytest
 import statsmodels.formula.api as smf
+from matplotlib import pyplot
 from numpy.testing import assert_allclose
 
 from modalnls import PenalizedCQR, PenalizedModalNLS, PenalizedNLS, PenalizedSIVC, load
 
+matplotlib.use("agg")
 FORMULA = "y ~ x1 + x2"
 
 
@@ -25,6 +28,19 @@ def test_a_new_row_has_the_median_weight(survey, tmp_path, named):
     for fit in (result, result.refit(), load(tmp_path / "fit")):
         assert_allclose(bands(fit, new), expected)
     assert_allclose(bands(result, new, weights=3), bands(wls, new, weights=3))
+    result.remove_data()
+    assert_allclose(bands(result, new), expected)
+
+
+@pytest.mark.parametrize("x", [None, "x1"])
+def test_a_plots_band_is_for_the_median_weight(survey, x):
+    bands = []
+    for unit in (1, 1024):
+        model = PenalizedNLS.from_formula(FORMULA, survey, weights=survey.w * unit)
+        figure = model.fit(None).plot_fit(x)
+        bands.append(figure.axes[0].collections[0].get_paths()[0].vertices)
+        pyplot.close(figure)
+    assert_allclose(*bands)
 
 
 @pytest.mark.filterwarnings("ignore::modalnls.ModalNLSWarning")
@@ -44,6 +60,8 @@ def test_the_weights_units_do_not_matter(survey, model, formula, options):
         for unit in (1, 1024)
     )
     new = survey[["x1", "x2"]][:5]
+    assert_allclose(bands(first, new), bands(second, new), rtol=1e-5)
+    second.remove_data()
     assert_allclose(bands(first, new), bands(second, new), rtol=1e-5)
 
 
