@@ -91,8 +91,9 @@ def jumps(along: Along, rows: Indices, observed: Floats) -> Floats:
         for _ in range(_ROUNDS):
             points = np.linspace(inner[:, 0], inner[:, 1], _PARTS + 1, axis=1)
             rises = np.diff(trace(points), axis=1)
-            excess = np.abs(rises - np.median(rises, axis=1, keepdims=True)) / unit
-            excess = np.nan_to_num(excess).max(axis=2)
+            # A small rise is an ordinary one, even where most parts hold a jump.
+            usual = np.take_along_axis(rises, np.argsort(np.abs(rises), axis=1)[:, 2:3], axis=1)
+            excess = np.nan_to_num(np.abs(rises - usual) / unit).max(axis=2)
             (live,) = np.nonzero(excess.max(axis=1) > _LEAST_JUMP)
             part = excess[live].argmax(axis=1)
             cells, inner = cells[live], points[live[:, None], part[:, None] + [0, 1]]

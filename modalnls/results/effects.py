@@ -94,7 +94,7 @@ class Effects:
         self.numbers = {
             str(name): as_numbers(column)
             for name, column in table.items()
-            if name not in self.factors and not _holds_times(column)
+            if name not in self.factors and not holds_times(column)
         }
         self._terms = list(data.columns)
         for group in data.groups:
@@ -212,7 +212,7 @@ class Effects:
         if len(members) == 1:
             return {name: np.zeros(1 + len(self.mean.free))}
         base, *ranges = (_describe(distinct, positions) for positions in members)
-        self.notes.append(f"{name} enters through steps; its changes are from {base}.")
+        self.notes.append(f"{name} enters through steps; the reference is [{base}].")
         values = [distinct[positions[0]] for positions in members]
         return self._changes(name, values, [f"{name}[T.{text}]" for text in ranges])
 
@@ -230,9 +230,13 @@ class Effects:
         X = self.observed.X
         X = np.hstack([X[:, self._columns[name]], X[:, :_PROBES]])
         extremes = pd.unique(np.column_stack([X.argmax(axis=0), X.argmin(axis=0)]).ravel())
+        # Unless g itself can jump, the fit would only blur the columns' steps with its slope.
+        first = int(_is_continuous(self.mean.g))
         try:
             return differences.jumps(
-                partial(self._shape, name), extremes[:_PROBES], self.numbers[name]
+                lambda rows, values: self._shape(name, rows, values)[:, first:],
+                extremes[:_PROBES],
+                self.numbers[name],
             )
         except ValueError:
             self.notes.append(
@@ -269,7 +273,8 @@ class Effects:
         return {name: slopes.mean(axis=0), **steps}
 
 
-def _holds_times(column: pd.Series) -> bool:
+def holds_times(column: pd.Series) -> bool:
+    """Say whether a column holds dates, times or durations."""
     return pd.api.types.infer_dtype(column).startswith(("date", "time", "period"))
 
 

@@ -13,6 +13,7 @@ from modalnls.estimation.losses import Modal
 from modalnls.estimation.moments import Moments
 from modalnls.estimation.scale import OUTLIER_CUTOFF
 from modalnls.exceptions import unknown
+from modalnls.results.effects import holds_times
 from modalnls.results.prediction import error_variance, predict
 
 if TYPE_CHECKING:
@@ -92,7 +93,8 @@ def plot_path(results: "Fitted") -> "Figure":
 def plot_fit(results: "Fitted", x: str | None, alpha: float) -> "Figure":
     """Draw the data with the fit, its band and its outliers."""
     data = results.model.dataset
-    factors = data.encoder.factors(data.variables)
+    dates = [name for name, column in data.variables.items() if holds_times(column)]
+    factors = {*data.encoder.factors(data.variables), *dates}
     varying = [name for name in data.variables if data.variables[name].nunique() > 1]
     numeric = [name for name in varying if name not in factors]
     if x is None and len(varying) == len(numeric) == 1:

@@ -152,3 +152,10 @@ def test_a_contrasts_summary_has_its_numbers(survey):
     cells = [row[1:] for row in csv.reader(io.StringIO(test.summary(alpha=0.1).as_csv()))][2:]
     expected = smf.ols("y ~ x1 + z1", survey).fit(cov_type="HC3", use_t=True).t_test("x1, z1 = 0.1")
     assert_allclose(np.array(cells, dtype=float), expected.summary_frame(alpha=0.1), atol=5e-4)
+
+
+@pytest.mark.parametrize("x", [None, "x1"])
+def test_a_plot_holds_a_date_fixed(survey, x):
+    survey["date"] = np.datetime64("2020-01-01") + np.arange(240)
+    result = PenalizedNLS.from_formula("y ~ x1 + C(date.dt.quarter)", survey).fit(None)
+    pyplot.close(result.plot_fit(x))

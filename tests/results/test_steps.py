@@ -57,6 +57,36 @@ def test_a_step_is_a_discrete_change(data, term, names, at):
     assert_contrasts(table, ols, np.eye(len(ols.params))[1:])
 
 
+@pytest.mark.parametrize("term", ["codes[k]", "k.map(dict(enumerate(codes)))"])
+def test_a_look_up_has_values_only_where_the_rows_are(data, term):
+    codes = np.array([0, 0, 1, 1, 1, 5, 5, 5, 5.0])
+    result = PenalizedNLS.from_formula(f"y ~ {term}", data).fit(None)
+    ols = fits("code", data.assign(code=codes[data.k]))[1]
+    assert_contrasts(margins(result, at="mean"), ols, [[0, 1], [0, 5]])
+
+
+@pytest.mark.parametrize(
+    ("term", "names"),
+    [
+        ("I(date > '2020-03-01')", ["date[T.2020-03-02 to 2021-02-03]"]),
+        ("C(date.dt.year)", ["date[T.2021-01-01 to 2021-02-03]"]),
+        ("I(date.dt.day_of_week > 4)", ["date[T.2020-01-04 to 2020-01-05, ...]"]),
+    ],
+)
+def test_dates_have_discrete_changes(data, term, names):
+    ours, ols = fits(f"{term} + x", data.assign(date=pd.date_range("2020-01-01", periods=400)))
+    for options in ({}, {"at": "mean"}, {"atexog": {"date": "2020-05-01"}}):
+        table = margins(ours, **options)
+        assert_contrasts(table.loc[[*names, "x"]], ols, np.eye(3)[1:])
+
+
+def test_a_daily_trend_is_left_out_by_name(data):
+    data["date"] = pd.date_range("2020-01-01", periods=400)
+    ours, ols = fits("date.dt.day_of_year + x", data)
+    assert_contrasts(margins(ours), ols, [0, 0, 1])
+    assert "date is left out" in str(ours.get_margeff().summary())
+
+
 def test_a_staircase_changes_from_its_lowest_step(data):
     ours, ols = fits("np.floor(x)", data)
     assert_contrasts(margins(ours), ols, [[0, 1], [0, 2]])
@@ -111,7 +141,9 @@ def test_a_step_inside_the_mean_function(data):
     assert_contrasts(margins(model.fit(None)), fits("I(educ >= 16)", data)[1], [0, 1])
 
 
-@pytest.mark.parametrize("terms", ["I(x > z)", "x + I(x > z)", "np.floor(100 * x)"])
+@pytest.mark.parametrize(
+    "terms", ["I(x > z)", "x + I(x > z)", "np.floor(100 * x)", "x + np.round(x, 2)"]
+)
 def test_steps_that_cannot_be_listed_are_refused(data, terms):
     with pytest.raises(ValueError, match="effect of 'x'.*steps"):
         fits(terms, data)[0].get_margeff()
