@@ -1,7 +1,11 @@
 """Errors and warnings, and the wording that their messages share."""
 
-from collections.abc import Iterable
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
+from typing import Literal
 
 from statsmodels.tools import sm_exceptions
 
@@ -12,6 +16,10 @@ class FormulaError(ValueError):
 
 class IdentificationError(ValueError):
     """The data cannot determine the named parameters."""
+
+
+class EstimationError(ValueError):
+    """These rows allow no estimate. In the bootstrap, that is a failed replicate."""
 
 
 class ModalNLSWarning(UserWarning):
@@ -40,6 +48,29 @@ class MassPointWarning(ModalNLSWarning):
 
 class ExtrapolationWarning(ModalNLSWarning):
     """A prediction lies outside the range of the index that the functions were fitted on."""
+
+
+@contextmanager
+def thread_warnings(action: Literal["error", "ignore"]) -> Iterator[None]:
+    """Raise or ignore the warnings of this thread alone.
+
+    `catch_warnings` swaps the filters of the whole process, and two threads restore each other's.
+    This adds one filter, whose category matches nothing in other threads, and takes it out again.
+    """
+    owners = {threading.get_ident()}
+
+    class Local(type):
+        def __subclasscheck__(cls, category: type) -> bool:
+            return threading.get_ident() in owners
+
+    filters: list[object] = warnings.filters  # type: ignore[assignment]
+    filters.insert(0, entry := (action, None, Local("Local", (Warning,), {}), None, 0))
+    try:
+        yield
+    finally:
+        owners.clear()
+        with suppress(ValueError):
+            filters.remove(entry)
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:

@@ -15,6 +15,7 @@ from modalnls.estimation.penalties import Penalty
 from modalnls.estimation.sample import Expansion, Quadratic, Sample
 from modalnls.estimation.solver import TIGHT, Solution, solve
 from modalnls.estimation.terms import Support, Terms
+from modalnls.exceptions import EstimationError
 
 # The grid starts where a term with this t-value vanishes, and rises by this factor a step.
 _FIRST_T, _RATIO = 0.5, 1.2
@@ -175,7 +176,7 @@ class Path:
             if not entering:
                 return path, solution
             if np.count_nonzero(beta) >= len(sample):
-                raise ValueError(f"alpha={alpha:g} keeps more parameters than there are rows.")
+                raise EstimationError(f"alpha={alpha:g} keeps more parameters than there are rows.")
             path = replace(path, working=path.terms.closed(path.working.union(entering)))
 
     @cached_property

@@ -20,6 +20,7 @@ from modalnls.estimation.selection import calibration, prices
 from modalnls.estimation.solver import LOOSE, solve
 from modalnls.estimation.start import least_absolute, search_rows
 from modalnls.estimation.terms import Terms
+from modalnls.exceptions import EstimationError
 from modalnls.functions.index import linear, regress
 from modalnls.functions.splines import DEGREE, VaryingCoefficients
 
@@ -200,7 +201,7 @@ def _complete(
     support = terms.closed(terms.within(trial.free))
     free = np.arange(g.size) if settings.penalty is None else terms.free(support)
     if len(free) >= len(sample) - 1:
-        raise ValueError(
+        raise EstimationError(
             f"Too few rows: {len(sample)} are left for {len(free)} parameters, splines included."
         )
     fit = method.pilot(replace(sample, g=g), start, free, g.size, ROUGH)

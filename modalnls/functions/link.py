@@ -1,12 +1,12 @@
 """Any link applied to a linear index."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from modalnls._typing import Floats
+from modalnls.exceptions import thread_warnings
 from modalnls.functions.index import IndexFunction, regress
 
 # The values of the index at which a link is probed.
@@ -34,8 +34,7 @@ class LinkModel(IndexFunction):
         if not callable(link) or not (derivative is None or callable(derivative)):
             raise TypeError("link and derivative must be callables.")
         self._link, self._derivative, self._analytic = link, derivative, False
-        with np.errstate(all="ignore"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with np.errstate(all="ignore"), thread_warnings("ignore"):
             probes = _PROBES.ravel()
             if np.shape(link(probes)) != probes.shape:
                 raise ValueError("link must return one value for each value of the index.")

@@ -1,13 +1,14 @@
 """A mean function that the user wrote."""
 
-import warnings
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from copy import copy
 from typing import Any
 
 import numpy as np
 
 from modalnls._typing import Floats, Indices
+from modalnls.exceptions import thread_warnings
 from modalnls.functions.base import MeanFunction, Parameter, take_columns
 from modalnls.functions.derivatives import central_difference, complex_step, disagreement
 
@@ -15,6 +16,7 @@ from modalnls.functions.derivatives import central_difference, complex_step, dis
 _JAC_TOLERANCE = 1e-4
 _COMPLEX_TOLERANCE = 1e-6
 _CHECKED_ROWS = 500
+_INSIDE_DOMAIN = ContextVar("inside_domain", default=False)
 
 
 class UserFunction(MeanFunction):
@@ -42,6 +44,8 @@ class UserFunction(MeanFunction):
         try:
             return self._evaluate(X, beta)
         except (ArithmeticError, ValueError):
+            if _INSIDE_DOMAIN.get():
+                raise
             # The math module raises where numpy gives NaN: the step left g's domain.
             return np.full(len(X), np.nan)
 
@@ -103,8 +107,7 @@ class UserFunction(MeanFunction):
             self._check_jacobian(self._jacobian(self.given_jacobian, X, beta), numeric)
             return self
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("error")
+            with thread_warnings("error"):
                 steps = [self._complex(X, beta, j) for j in range(len(beta))]
             if all(disagreement(steps[j], d) < _COMPLEX_TOLERANCE for j, d in numeric.items()):
                 return self
@@ -144,6 +147,15 @@ class UserFunction(MeanFunction):
 
     def _difference(self, X: Floats, beta: Floats, j: int, value: Floats) -> tuple[Floats, float]:
         return central_difference(lambda b: self.value(X, b), beta, j, value)
+
+
+def raise_own_error(g: MeanFunction, X: Floats, beta: Floats) -> None:
+    """Evaluate g where it is known to be defined, so that any error is the user's to see."""
+    token = _INSIDE_DOMAIN.set(True)
+    try:
+        g.value(X, beta)
+    finally:
+        _INSIDE_DOMAIN.reset(token)
 
 
 def nudge(X: Floats, beta: Floats, parameters: Sequence[Parameter]) -> Floats:

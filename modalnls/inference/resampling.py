@@ -1,6 +1,7 @@
 """The bootstrap, which repeats the whole estimator on resampled rows."""
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +11,10 @@ from modalnls.estimation.forward import is_wide
 from modalnls.estimation.methods import Start
 from modalnls.estimation.procedure import Settings, estimate
 from modalnls.estimation.sample import Sample
+from modalnls.estimation.start import UndefinedError
 from modalnls.estimation.terms import Terms
+from modalnls.exceptions import EstimationError
+from modalnls.functions.user import raise_own_error
 from modalnls.inference.dependence import Autocorrelation, Clusters
 from modalnls.inference.sandwich import unidentified
 
@@ -61,16 +65,16 @@ class Plan:
         original = self.estimator
         levels = [np.flatnonzero(np.isin(rows, level)) for level in original.start.levels]
         units = dependence.codes[0] if isinstance(dependence, Clusters) else None
-        try:
-            with np.errstate(all="ignore"):
-                return replace(
-                    original,
-                    sample=original.sample.subset(rows),
-                    start=replace(original.start, levels=levels),
-                    settings=replace(original.settings, dependence=dependence, units=units),
-                ).run()
-        except ValueError:
-            return None
+        sample, start = original.sample.subset(rows), replace(original.start, levels=levels)
+        settings = replace(original.settings, dependence=dependence, units=units)
+        outcome = None
+        with np.errstate(all="ignore"):
+            with suppress(EstimationError, UndefinedError, np.linalg.LinAlgError):
+                outcome = replace(original, sample=sample, start=start, settings=settings).run()
+            if outcome is None and sample.g.has_local_optima and start.hint is not None:
+                # The solver takes g's errors for the edge of its domain, but the hint is the fit.
+                raise_own_error(sample.g, sample.X, start.hint)
+        return outcome
 
     def _draw(
         self, random: np.random.Generator

@@ -4,7 +4,7 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 
-from modalnls import ConvergenceWarning, PenalizedModalNLS, PenalizedNLS, expmodel
+from modalnls import SCAD, ConvergenceWarning, LinkModel, PenalizedModalNLS, PenalizedNLS, expmodel
 
 
 def test_the_same_draws_for_any_number_of_jobs(survey):
@@ -104,3 +104,28 @@ def test_selection_follows_the_clusters():
             kept[cov_type] += model.fit(cov_type=cov_type, cov_kwds=keywords).selected[1:].sum()
     assert kept["cluster"] <= 1
     assert kept["HC3"] >= 5
+
+
+@pytest.mark.parametrize("culprit", ["penalty", "g", "jac", "link"])
+def test_the_users_error_is_not_a_failed_replicate(survey, culprit):
+    broken = []
+
+    def checked(part, value):
+        if part in broken:
+            raise ValueError(f"my {part}")
+        return value
+
+    class Mine(SCAD):
+        def derivative(self, size, alpha):
+            return checked("penalty", super().derivative(size, alpha))
+
+    options = {
+        "g": lambda X, b: checked("g", X @ b),
+        "jac": lambda X, b: checked("jac", X),
+    }
+    if culprit == "link":
+        options = {"g": LinkModel(lambda index: checked("link", index))}
+    result = PenalizedNLS.from_formula("y ~ x1 + z1", survey, **options).fit(Mine())
+    broken.append(culprit)
+    with pytest.raises(ValueError, match=f"my {culprit}"):
+        result.bootstrap(3, progress=False)
