@@ -258,8 +258,11 @@ def _call(name: str, arguments: list[_Bound], keywords: dict[Any, _Bound]) -> _B
             _require((cells := prod(part.cells for part in parts)) <= _MAX_CELLS)
             return _Bound(ndim=2, cells=cells)
         case "map":
-            _require(len(others) == 1 and others[0].listed)
-            return _look_up(others[0], first)
+            _require(len(others) == 1)
+            if others[0].ndim:
+                return _look_up(others[0], first)
+            # A function of one value, which may hand it back as it is.
+            return replace(first, bits=max(first.bits, _FLOAT_BITS), fixed=False)
         case "astype":
             _require(others and all(_DTYPE.fullmatch(p.word) for p in others if p.text or p.ndim))
             fixed = all(_NUMERIC_DTYPE.fullmatch(part.word) for part in others)

@@ -41,16 +41,23 @@ def rewrite(path, section, **changes):
         "I((region == 'west') * x1**2) + np.where(x2 > 0, 'high', 'low') + I(2 ** (x1 > 0))",
         "bs(x1, df=nine - 4, degree=2) + cr(x2, knots=[0], constraints='center')",
         "np.mean([x1, x2], axis=0) + I(np.max([z1, z2], axis=0) ** 2 * w)",
+        "codes[union] + I(region.map(m) * x1) + w.map(np.log)",
+        "C(date.dt.month) + I(date > '2020-03-10') + I((date - t0).dt.days ** 2)",
+        "I(zoned > '2020-03-29') + zoned.dt.hour + I(grade > 'east') + C(count // 4)",
         "te(cr(x1, df=3), cc(x2, df=2), constraints='center')",
         "C(region, Treatment('west')) + C(union, [[0], [1]]) + C(year // 5, Sum)",
         "x1.round(1) + x2.clip(-1, 1) + I((w > 1).astype(int) * 2) + year.isin([1, 2])",
         "np.log(w / w.max()) + np.maximum(x1 - pi / 4, 0) + np.digitize(z1, edges)",
         "pd.cut(x1, [-9, 0, 9]) + pd.cut(x2, edges, labels=['a', 'b', 'c'])",
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_ordinary_formulas_load(survey, tmp_path, term):
-    names = {**CONSTANTS, "pd": pd}
+    names = {**CONSTANTS, "pd": pd, "t0": pd.Timestamp("2020-02-01")}
+    survey["date"] = pd.date_range("2020", periods=len(survey))
+    survey["zoned"] = survey.date.dt.tz_localize("UTC").dt.tz_convert("Europe/Paris")
+    survey["grade"] = pd.Categorical(survey.region, ["west", "east", "north"], ordered=True)
+    survey["count"] = survey.year.astype("Int64")
     result = PenalizedNLS.from_formula(f"y ~ {term}", survey, namespace=names).fit(None)
     result.save(tmp_path / "fit")
     assert_allclose(load(tmp_path / "fit").fittedvalues, result.fittedvalues)
@@ -66,7 +73,7 @@ def test_ordinary_formulas_load(survey, tmp_path, term):
         *("year.astype('O') ** 9**9", "np.power(9, 9**9, dtype='O')", "np.mean(x1, 0, 'U99999')"),
         *("x1 + tall", "x1 > tall", "np.where(tall, x1, 0)", "[x1] * 10**6", "tall[year]"),
         *("cr(x1, 10**9)", "bs(x1, df=year.max())", "bs(x1, degree=999)", "pd.cut(x1, 10**9)"),
-        *("te(cr(x1, 99), cr(x1, 99), cr(x1, 99))", "[pow][0](9, 10**9)", "x1.map(bs)"),
+        *("te(cr(x1, 99), cr(x1, 99), cr(x1, 99))", "[pow][0](9, 10**9)", "x1.map(pow, exp=9)"),
         *("edges[3] ** 9**9", "max(nine, 1) ** 9**9", "I(9) ** 9**9", "(0 or 9) ** 9**9"),
         "\uff4eine ** 9**9",
     ],
