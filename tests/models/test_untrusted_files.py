@@ -43,7 +43,7 @@ def rewrite(path, section, **changes):
         "np.mean([x1, x2], axis=0) + I(np.max([z1, z2], axis=0) ** 2 * w)",
         "codes[union] + I(region.map(m) * x1) + w.map(np.log)",
         "C(date.dt.month) + I(date > '2020-03-10') + I((date - t0).dt.days ** 2)",
-        "I(zoned > '2020-03-29') + zoned.dt.hour + I(grade > 'east') + C(count // 4)",
+        "I(zoned > '2020-05-29') + zoned.dt.hour + I(grade > 'east') + C(count // 4)",
         "te(cr(x1, df=3), cc(x2, df=2), constraints='center')",
         "C(region, Treatment('west')) + C(union, [[0], [1]]) + C(year // 5, Sum)",
         "x1.round(1) + x2.clip(-1, 1) + I((w > 1).astype(int) * 2) + year.isin([1, 2])",
