@@ -94,14 +94,12 @@ def as_variable(column: pd.Series) -> Any:
     if types.is_bool_dtype(column.dtype):
         return as_labels(column)
     if _is_numeric(column):
-        whole = types.is_integer_dtype(column.dtype) and column.max() < 2**63
-        return column.to_numpy(dtype=np.int64) if whole else as_numbers(column)
+        return _as_integers(column) if column.dtype.kind in "iu" else as_numbers(column)
     values = _distinct(column)
     if all(isinstance(value, bool | np.bool_) for value in values):
         return as_labels(column)
     if all(map(_is_real, values)):
-        numbers = as_numbers(column)
-        return _as_whole(numbers) if types.infer_dtype(values) == "integer" else numbers
+        return (_as_integers if types.infer_dtype(values) == "integer" else as_numbers)(column)
     if types.infer_dtype(values) in _TIMES:
         return _as_times(column).array
     numeric = sum(_is_real(v) or bool(_WRITTEN_NUMBER.fullmatch(str(v))) for v in values)
@@ -114,9 +112,12 @@ def as_variable(column: pd.Series) -> Any:
     return as_labels(column)
 
 
-def _as_whole(numbers: Floats) -> Any:
-    whole = (np.abs(numbers) < 2**53).all() and (numbers == np.round(numbers)).all()
-    return numbers.astype(np.int64) if whole else numbers
+def _as_integers(column: pd.Series) -> Any:
+    """Return int64 values if they all are exactly that, and floats otherwise."""
+    numbers = as_numbers(column)
+    limit = 2**53 if column.dtype.kind == "f" else 2**63
+    whole = (np.abs(numbers) < limit).all() and (numbers == np.round(numbers)).all()
+    return column.to_numpy(dtype=np.int64) if whole else numbers
 
 
 def _as_times(column: pd.Series) -> pd.Series:
@@ -136,8 +137,7 @@ def _as_times(column: pd.Series) -> pd.Series:
 def read_like(column: pd.Series, dtype: Any) -> Any:
     """Prepare a complete column of new data as the training column, of this type, was."""
     if dtype.kind in "fi":
-        numbers = as_numbers(column)
-        return _as_whole(numbers) if dtype.kind == "i" else numbers
+        return _as_integers(column) if dtype.kind == "i" else as_numbers(column)
     if dtype.kind in "Mm" or isinstance(dtype, pd.PeriodDtype):
         times, zone = _as_times(column), getattr(dtype, "tz", None)
         aware = zone and getattr(times.dtype, "tz", None)
@@ -169,7 +169,7 @@ def used_part(column: pd.Series, used: Mask, named: Collection[Any]) -> pd.Serie
         kept |= [part.cat.ordered and level in named for level in levels]
         return part.cat.set_categories(levels[kept])
     if isinstance(column.dtype, np.dtype) and column.dtype.kind == "f" and column.hasnans:
-        return pd.Series(_as_whole(part.to_numpy()), part.index, name=part.name)
+        return pd.Series(_as_integers(part), part.index, name=part.name)
     return part
 
 
@@ -199,4 +199,4 @@ def as_labels(column: pd.Series) -> Any:
         return pd.Categorical.from_codes(used.cat.codes.to_numpy(), labels)  # type: ignore[arg-type]
     if all(isinstance(value, bool | np.bool_) for value in values):
         return column.to_numpy(dtype=bool)
-    return np.array(column.tolist(), dtype=object)
+    return np.fromiter(column.tolist(), _OBJECT)

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import patsy
+import patsy.builtins
 from patsy.desc import Evaluator
 from patsy.parse_formula import parse_formula
 
 from modalnls._typing import Floats, Indices
 from modalnls.data.dataset import ColumnGroup, dummy_levels
-from modalnls.data.factor import Factor, Value, unboxed
+from modalnls.data.factor import Factor, Value
 from modalnls.data.operations import MAX_CELLS, check_width
 from modalnls.data.scope import Scope
 from modalnls.exceptions import FormulaError, listing
@@ -125,7 +126,7 @@ class Design:
 
     def learn(self, found: dict[str, Value], dropped: Collection[str]) -> list[str]:
         """Fix the levels and the columns, but for those `dropped`; return every column's name."""
-        results = {label: value.result for label, value in found.items()}
+        results = {label: _specimen(value) for label, value in found.items()}
         with self._scope.evaluating():
             (info,) = patsy.design_matrix_builders(
                 [self._terms], lambda: iter([results]), patsy.EvalEnvironment([]), _KEEP_ALL
@@ -155,6 +156,12 @@ class Design:
             for term, span in info.term_slices.items()
             if span.stop > span.start
         ]
+        # patsy is given the levels' numbers from here on, which it need not look up row by row.
+        self._levels = {}
+        for factor, known in info.factor_infos.items():
+            if known.type == "categorical":
+                self._levels[factor.name()] = known.categories
+                known.categories = tuple(range(len(known.categories)))
         return names
 
     def _coding(self, term: patsy.Term, kept: Any) -> tuple[tuple[Any, ...], Floats] | None:
@@ -223,11 +230,7 @@ class Design:
         """Return the design matrix, given each factor's cells and a way to name a row."""
         if not (rows and self.factors):
             return np.ones((rows, len(self.columns)))
-        data = dict(cells)
-        for factor, info in self._info.factor_infos.items():
-            if info.type == "categorical":
-                label = factor.name()
-                data[label] = _coded(label, cells[label], info.categories, describe)
+        data = cells | {k: _coded(k, cells[k], v, describe) for k, v in self._levels.items()}
         with self._scope.evaluating():
             X = np.asarray(patsy.build_design_matrices([self._info], data, _KEEP_ALL)[0])
         return X if self._kept.all() else X[:, self._kept]
@@ -235,25 +238,34 @@ class Design:
 
 def _width(value: Value) -> int:
     """Count a factor's columns before patsy builds its contrasts."""
-    if value.cells.dtype != object:
+    if isinstance(value.cells, np.ndarray):
         return prod(value.cells.shape[1:])
     if hasattr(value.result, "contrast") and value.result.levels is not None:
         return len(value.result.levels)
-    dtype = getattr(unboxed(value.result), "dtype", None)
-    return len(dtype.categories if isinstance(dtype, pd.CategoricalDtype) else set(value.cells))
+    return len(value.cells.categories)
+
+
+def _specimen(value: Value) -> Any:
+    """What patsy learns a factor's levels or width from. Of pandas' types it reads only one."""
+    if isinstance(value.cells, np.ndarray):
+        return value.cells
+    box = patsy.builtins.C(value.result)
+    if not isinstance(getattr(box.data, "dtype", None), np.dtype | pd.CategoricalDtype):
+        box.data = np.fromiter(box.data, object)
+    return box
 
 
 def _coded(label: str, cells: Any, levels: tuple[Any, ...], describe: Callable[[int], str]) -> Any:
     """Match labels to the levels here, because patsy drops a row that has none without a word."""
     places = {None if pd.isna(level) is True else level: j for j, level in enumerate(levels)}
-    codes = np.array([places.get(cell, -1) for cell in cells])
+    codes = np.array([places.get(cell, -1) for cell in (*cells.categories, None)])[cells.codes]
     if (codes < 0).any():
         row = int(codes.argmin())
         raise FormulaError(
-            f"{label!r} is {cells[row]!r} in {describe(row)}, which is not among its levels: "
-            f"{listing(map(repr, levels))}."
+            f"{label!r} is {cells.tolist()[row]!r} in {describe(row)}, which is not among its "
+            f"levels: {listing(map(repr, levels))}."
         )
-    return np.fromiter(levels, dtype=object, count=len(levels))[codes]
+    return pd.Categorical.from_codes(codes, pd.RangeIndex(len(levels)))
 
 
 def _plain_subterm(subterm: patsy.SubtermInfo) -> tuple[Any, ...]:

@@ -32,8 +32,8 @@ class Value(NamedTuple):
     ----------
     result
         What the code returned, which tells patsy the levels and their contrast.
-    cells : ndarray
-        The numbers as floats, or the labels as objects with None for a missing one.
+    cells : ndarray or Categorical
+        The numbers as floats, or the labels.
     gaps : ndarray of bool
         The rows that have no value.
     """
@@ -123,12 +123,10 @@ class Factor:
                 result = result.cat.remove_unused_categories()
             cells = self._read(result, values.index, learning)
         gaps = pd.isna(cells).reshape(len(cells), -1).any(axis=1)
-        if self.categorical:
-            cells[gaps] = None
         return Value(result, cells, gaps & scope.typed if self.categorical else gaps & unlisted)
 
     def _read(self, result: Any, index: pd.Index, learning: bool) -> Any:
-        data = unboxed(result)
+        data = result.data if hasattr(result, "contrast") else result  # What C(...) holds.
         data = np.atleast_1d(data) if len(index) == 1 and np.ndim(data) == 0 else data
         moved = isinstance(data, pd.Series | pd.DataFrame) and not data.index.equals(index)
         if moved or np.shape(data)[:1] != (len(index),):
@@ -147,7 +145,11 @@ class Factor:
             return np.asarray(data, dtype=float)
         if np.ndim(data) > 1:
             raise FormulaError(f"The term {self.label!r} gives more than one label for each row.")
-        return np.array(data, dtype=_OBJECT)
+        if isinstance(getattr(data, "dtype", None), pd.CategoricalDtype):
+            return pd.Categorical(data)
+        plain = isinstance(data, np.ndarray | pd.Series)
+        codes, labels = pd.factorize(data if plain else np.fromiter(data, _OBJECT))
+        return pd.Categorical.from_codes(codes, pd.Index(labels, _OBJECT, tupleize_cols=False))
 
     def _call(
         self, learning: bool, unlisted: Mask, site: int, method: Any, /, *given: Any, **options: Any
@@ -191,8 +193,3 @@ class Factor:
 
 def _plain_operation(name: str, *operands: Any) -> Any:
     return operations.OPERATORS[name](*operands)
-
-
-def unboxed(result: Any) -> Any:
-    """Return the values inside C(...), or the result itself."""
-    return result.data if hasattr(result, "contrast") else result

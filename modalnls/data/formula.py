@@ -96,15 +96,15 @@ class FormulaEncoder:
             [] if drop_cols is None else [drop_cols] if isinstance(drop_cols, str) else drop_cols
         )
         dropped = self.dropped = list(map(str, given))
-        known = []
+        known: dict[str, None] = {}
         for prefix, design in self.designs.items():
             inner = [
                 name[len(prefix) + 1 : -1] for name in dropped if name.startswith(f"{prefix}[")
             ]
             names = design.learn(found[prefix], {*dropped, *inner})
-            known += [*names, *(_within(prefix, name) for name in names)]
+            known |= dict.fromkeys([*names, *(_within(prefix, name) for name in names)])
         if absent := [name for name in dropped if name not in known]:
-            raise ValueError(unknown("column in drop_cols:", absent[0], dict.fromkeys(known)))
+            raise ValueError(unknown("column in drop_cols:", absent[0], known))
 
     def stack(self, values: pd.DataFrame, found: Found, rows: Rows, kept: Any) -> Floats:
         """Join the plain columns and the designs' matrices for the `kept` values; check them."""

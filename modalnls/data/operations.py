@@ -35,11 +35,15 @@ _LOOPS = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 def compiled(code: str) -> CodeType:
     """Compile `a + b` as `_operate_("Add", a, b)` and `f(a)` as `_call_(site, None, f, a)`.
 
-    `a.f(b)` becomes `_call_(site, "f", a, b)`. `site` numbers the calls. Loops are left alone.
+    `a.f(b)` becomes `_call_(site, "f", a, b)`. `site` numbers the calls. Loops are left alone, and
+    so are settings that fitting fixes for good, as in `bs(x, df=4, lower_bound=x.min())`.
     """
     nodes: list[ast.AST] = [tree := ast.parse(code, mode="eval")]
     for node in nodes:
-        nodes += [] if isinstance(node, _LOOPS) else ast.iter_child_nodes(node)
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("C", "bs", "cr", "cc"):
+            nodes += node.args[:1]
+        elif not isinstance(node, _LOOPS):
+            nodes += ast.iter_child_nodes(node)
     done: dict[int, ast.AST] = {}
     # From the leaves up and without recursion, because a long sum is a deep tree.
     for site, node in reversed(list(enumerate(nodes))):

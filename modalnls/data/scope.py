@@ -71,7 +71,7 @@ class Scope:
         self._order: dict[str, int] = {}
         self._literals: set[Any] = set()
         self.sources: dict[str, pd.Series] = {}
-        self.outside: dict[str, Any] = {UNTYPED: 1} if UNTYPED in namespace else {}
+        self.outside: dict[str, Any] = {UNTYPED: True} if UNTYPED in namespace else {}
 
     def __getstate__(self) -> dict[str, Any]:
         outside = {
@@ -185,7 +185,8 @@ class Scope:
 
     def complete_sources(self, used: Mask) -> dict[str, pd.Series]:
         """Return the used rows of each source column."""
-        named = self._literals | set(filter(np.isscalar, self.outside.values()))
+        listed = (v if isinstance(v, list | tuple) else [v] for v in self.outside.values())
+        named = self._literals | {item for items in listed for item in items if np.isscalar(item)}
         return {name: used_part(column, used, named) for name, column in self.sources.items()}
 
     def training_values(self, sources: dict[str, pd.Series], length: int) -> pd.DataFrame:

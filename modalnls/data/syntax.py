@@ -19,6 +19,8 @@ _TOKEN = re.compile(
 _NOT_A_VARIABLE = re.compile(r"\s*(\(|=(?!=))")
 _FACTOR_OPENING = re.compile(r"(?<![\w.])C\s*\(\s*$")
 _FACTOR_CLOSING = re.compile(r"\s*[,)]")
+# Braces that open with a label or a number are a Python dict or set, as in f.map({"a": 1}).
+_LITERAL = re.compile(r"""\s*(["'\d-]|(True|False)\b)""")
 _BLOCK = re.compile(r"\s*([^\W\d]\w*)\s*(?::(.*))?", re.DOTALL)
 
 
@@ -73,6 +75,8 @@ def cut_blocks(text: str) -> tuple[str, dict[str, str]]:
         if mark == "{":
             opened.append(position)
         elif mark == "}" and opened and (first := opened.pop()) >= 0 and not opened:
+            if _LITERAL.match(text, first + 1):
+                continue
             match = _BLOCK.fullmatch(text, first + 1, position)
             if match is None:
                 found = text[first : position + 1]

@@ -4,7 +4,6 @@ A file holds the data that was used, the call that built the model, and every fi
 builds the model again and attaches those numbers; it never refits.
 """
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from datetime import date, timedelta
@@ -23,7 +22,7 @@ from modalnls.data.cost import refuse_costly
 from modalnls.data.dataset import Rows
 from modalnls.data.design import MAX_COLUMNS
 from modalnls.data.formula import FormulaEncoder
-from modalnls.data.scope import Untrusted
+from modalnls.data.scope import UNTYPED, Untrusted
 from modalnls.data.syntax import cut_blocks, prepare, split_formula
 from modalnls.estimation.losses import Loss, Modal, Squared
 from modalnls.estimation.methods import LeastSquares, Method, ModalRegression, Tuned
@@ -185,9 +184,9 @@ def _data(model: DataModel) -> dict[str, Any]:
         }
     assert isinstance(encoder, FormulaEncoder)
     constants = [[k, _constant(v)] for k, v in encoder.scope.outside.items() if _is_constant(v)]
-    stated = f"{model.formula} {getattr(model, 'index_formula', '')} {constants}"
-    columns = [[name, _trimmed(column, stated)] for name, column in data.sources.items()]
-    return record | {"formula": model.formula, "table": columns, "constants": constants}
+    columns = [[name, column] for name, column in data.sources.items()]
+    record |= {"formula": model.formula, "drop_cols": encoder.dropped}
+    return record | {"table": columns, "constants": constants}
 
 
 def _is_constant(value: Any) -> bool:
@@ -203,20 +202,6 @@ def _constant(value: Any) -> Any:
     if isinstance(value, dict):
         return {"$mapping": [[key, _constant(item)] for key, item in value.items()]}
     return list(map(_constant, value)) if isinstance(value, list | tuple) else value
-
-
-def _trimmed(column: pd.Series, stated: str) -> pd.Series:
-    """Drop the levels that no row has, unless the formula states them, as in `grade > "b"`."""
-    if not isinstance(column.dtype, pd.CategoricalDtype):
-        return column
-
-    def is_stated(level: Any) -> bool:
-        edge = "['\"]" if isinstance(level, str) else r"\b"
-        return bool(column.cat.ordered and re.search(edge + re.escape(str(level)) + edge, stated))
-
-    levels, used = column.cat.categories, set(column.cat.codes.unique())
-    kept = [code in used or is_stated(level) for code, level in enumerate(levels)]
-    return column.cat.set_categories(levels[kept])
 
 
 def _model(model: PenalizedModel | PenalizedSIVC) -> dict[str, Any]:
@@ -346,6 +331,10 @@ def _build(
             refuse_costly(
                 *_sides(data["formula"], record, options.get("g"), names), names | columns
             )
+        if document["version"] == 1:
+            # The mark is one of the formula's constants, so it is saved again with them.
+            names[UNTYPED] = True
+        options["drop_cols"] = data.get("drop_cols")
         options["namespace"] = names if trusted else Untrusted(names)
         if cls is PenalizedSIVC:
             options["index"] = record["index formula"]

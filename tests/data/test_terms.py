@@ -68,12 +68,14 @@ def assert_is_ols(right, data, equivalent=None):
         "pd.cut(age, [17, 30, 50, 70], labels=False)",
         "f.map(names)",
         "x:f.map(names)",
+        "f.map({'a': 'one', 'b': 'two'})",
+        "k.map({1: 0.5, 2: 3, 3: 4})",
         "np.log(f.map(scores))",
         "np.where(z > 0, f, None)",
     ],
 )
 def test_a_row_without_a_label_is_missing(table, term):
-    result = assert_is_ols(f"x + {term}" if ":" not in term else term, table)
+    result = assert_is_ols(term if term.startswith("x:") else f"x + {term}", table)
     assert result.nobs < len(table)
     assert (~result.model.dataset.rows.used).sum() == len(table) - result.nobs
     with pytest.raises(ValueError, match=r"is missing \(NaN\) in row \d"):
@@ -164,6 +166,7 @@ def checked_log(values):
         *("hinge(x)", "checked_log(age)", "hinge(center(x))", "x.clip(-1, 1)", "stats.norm.cdf(x)"),
         *("x.apply(abs)", "np.column_stack([x, z])", "f.isin(['a', 'b'])"),
         *("C(k // 3)", "codes[k]", "C(np.minimum(k, 3))", "C(age.astype(str).str[0])", "I(k & 1)"),
+        *("bs(x, knots=[x.median()], lower_bound=x.min() - 1)", "C(f, Treatment(f.max()))"),
         *("a", "I(a & b)", "I(~a)", "I(a * x)", "cc(k, df=3, constraints='center')"),
         *("grade", "I(grade > 'b')", "I(grade <= 'b'):x", "te(cr(x, df=3), cr(z, df=3)) - 1"),
         *(
@@ -188,6 +191,7 @@ def cube(values):
         ("I(a - b)", "I(1.0 * a - b)"),
         ("C(a + b + (x > 0))", "C(1 * a + b + (x > 0))"),
         ("np.exp(a)", "np.exp(1.0 * a)"),
+        ("C(date.dt.to_period('M'))", "C(date.dt.month)"),
         ("I(age ** -1)", "I(1 / age)"),
         ("cube(age * 10**9)", "I(age**3)"),
         ("I((age * 10**9).pow(3) / 1e27)", "I(age**3)"),
@@ -207,6 +211,10 @@ def test_new_data_is_read_as_the_old_was(table):
     assert_allclose(change, result.params["I(age ** 2)"] / 4, rtol=1e-6)
     with pytest.raises(FormulaError, match="grade"):
         result.predict(new.assign(grade="z"))
+
+
+def test_long_identifiers_stay_exact(table):
+    assert_is_ols("C(k % 2)", table.assign(k=table.k + 2**60))
 
 
 def test_dates_in_other_types(table):
