@@ -23,7 +23,7 @@ from modalnls.models.quantiles import PenalizedCQR
 from modalnls.models.single_index import PenalizedSIVC
 from modalnls.models.storage import load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "MCP",

@@ -14,6 +14,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
 def small():
     """Six rows on which a*exp(b*x) has a = 2.0404 (0.0921) and b = 0.19515 (0.00944)."""
     return pd.DataFrame({"x": np.arange(1.0, 7), "y": [2.5, 2.9, 3.8, 4.3, 5.6, 6.5]})

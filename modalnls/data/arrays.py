@@ -72,6 +72,7 @@ def read_arrays(endog: Any, exog: Any, weights: Any, missing: str, name: str = "
         rows,
         ColumnEncoder(columns, named),
         pd.DataFrame(X, index=rows.labels, columns=columns, copy=False),
+        weights_name=weights if isinstance(weights, str) else None,
     )
 
 

@@ -209,6 +209,8 @@ class Dataset:
         The source columns that X is built from, for the rows in use.
     sources : dict
         Every column that a formula names, for the rows in use.
+    weights_name : str or None
+        The column of the weights, if they were given by name; new tables may have it too.
     """
 
     y: Floats
@@ -222,6 +224,7 @@ class Dataset:
     encoder: Encoder
     variables: pd.DataFrame
     sources: dict[str, pd.Series] = field(default_factory=dict)
+    weights_name: str | None = None
 
     def emptied(self) -> "Dataset":
         """Return the names and the encoder, with no rows."""

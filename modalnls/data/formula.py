@@ -217,6 +217,7 @@ def read_formula(
         encoder,
         pd.DataFrame(variables, index=rows.labels),
         sources,
+        weights_name=weights if isinstance(weights, str) else None,
     )
 
 

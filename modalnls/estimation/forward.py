@@ -10,7 +10,7 @@ from modalnls.estimation.moments import Moments
 from modalnls.estimation.sample import Sample
 from modalnls.estimation.selection import calibration
 from modalnls.estimation.solver import LOOSE, solve
-from modalnls.estimation.terms import Terms
+from modalnls.estimation.terms import Support, Terms
 
 # A fit of every parameter needs this many rows for each.
 _ROWS_PER_PARAMETER = 2.5
@@ -25,8 +25,24 @@ def is_wide(rows: int, terms: Terms) -> bool:
     """Say whether the pilot must be grown."""
     penalized = int(terms.widths.sum())
     spare = rows - (terms.size - penalized)
-    crowded = rows < _ROWS_PER_PARAMETER * terms.size
+    crowded = penalized > _room(rows, terms)
     return crowded and penalized >= _FEWEST_PARAMETERS and spare >= _FEWEST_SPARE_ROWS
+
+
+def _room(rows: int, terms: Terms) -> float:
+    """How many penalized parameters a pilot can hold."""
+    return (rows - terms.size + int(terms.widths.sum())) / _ROWS_PER_PARAMETER
+
+
+def too_wide(rows: int, terms: Terms) -> Support:
+    """Return the large factors, if the rows can carry them all but a grown pilot cannot.
+
+    If the rows cannot carry them all, return those that are each too large for a pilot.
+    """
+    large, room = terms.widths >= _FEWEST_PARAMETERS, _room(rows, terms)
+    if not room < terms.widths[large].sum() < _ROWS_PER_PARAMETER * room - 1:
+        large &= terms.widths > room
+    return frozenset(np.flatnonzero(large).tolist())
 
 
 def grow(
@@ -41,7 +57,8 @@ def grow(
         support = terms.closed(support | {term})
         free, factor = terms.free(support), calibration(fit)
         hopeless = debt + prices[term] - 1.5 * factor * falls[term] > _CREDIT * prices.min()
-        if hopeless or not falls[term] > 0 or len(sample) < _ROWS_PER_PARAMETER * len(free):
+        full = terms.widths[list(support)].sum() > _room(len(sample), terms)
+        if hopeless or full or not falls[term] > 0:
             return best
         wider = solve(fit.used, fit.loss, fit.beta, free, tolerance=LOOSE, max_iterations=50)
         gain = 2 * (fit.solution.loss - wider.loss)

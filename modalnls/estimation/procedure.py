@@ -14,12 +14,14 @@ from modalnls.estimation.methods import FINAL, PILOT, ROUGH, LeastSquares, Metho
 from modalnls.estimation.path import Path
 from modalnls.estimation.penalties import SCAD, Penalty
 from modalnls.estimation.sample import Sample
-from modalnls.estimation.selection import Dependence, Judge, prices
+from modalnls.estimation.selection import Judge, prices
 from modalnls.estimation.solver import Solution, solve
 from modalnls.estimation.start import UndefinedError
 from modalnls.estimation.terms import Support, Terms
+from modalnls.estimation.untested import untested
 from modalnls.estimation.validation import assign_folds, cross_validate
 from modalnls.functions.index import linear
+from modalnls.inference.dependence import Autocorrelation, Clusters
 
 # Rows set aside come back unless that worsens the others' fit at this level of significance.
 _RETURN_LEVEL = 0.01
@@ -35,7 +37,7 @@ class Settings:
     alpha: float | None = None
     criterion: str = "ebic"
     standardize: bool = True
-    dependence: Dependence | None = None
+    dependence: Clusters | Autocorrelation | None = None
     units: Indices | None = None
     #: Called with the name of each of `STAGES` as it begins.
     announce: Callable[[str], object] = str
@@ -70,6 +72,8 @@ class Estimate:
         The reported parameters that the penalty still pulls on.
     controls : tuple of str
         The terms that were kept because they predict a term in focus.
+    untested : tuple of str
+        The terms that were kept because the rows or clusters are too few to judge them.
     pilot : Tuned or None
         The fit before selection, if there was any.
     trace, penalized : callable or None
@@ -83,10 +87,44 @@ class Estimate:
     trace: Callable[[], Trace] | None = field(default=None, repr=False)
     penalized: Callable[[], Penalized] | None = field(default=None, repr=False)
     pilot: Tuned | None = field(default=None, repr=False)
+    untested: tuple[str, ...] = ()
 
 
 def estimate(sample: Sample, terms: Terms, start: Start, settings: Settings) -> Estimate:
     """Run the estimator. Floating-point warnings are the caller's to silence."""
+    method, pilot = settings.method, _pilot(sample, terms, start, settings)
+    candidates, stay, controls = len(terms), list[str](), list[str]()
+    while found := _untested(pilot, terms, settings):
+        stay += [terms.names[term] for term in sorted(found)]
+        fitted, terms = found <= terms.within(pilot.free), terms.without(found)
+        pilot = pilot if fitted else _pilot(sample, terms, start, settings)
+    if settings.penalty is not None and terms.focus and len(terms):
+        found = _predictors_of_focus(pilot, terms, settings)
+        if not found <= terms.within(pilot.free):
+            free = terms.free(terms.within(pilot.free) | found)
+            pilot = method.retune(sample, start, pilot, pilot.beta, free, PILOT)
+        controls, terms = [terms.names[term] for term in sorted(found)], terms.without(found)
+    if candidates and not len(terms):
+        pilot = method.retune(sample, start, pilot, pilot.beta, pilot.free, FINAL)
+    result = select(sample, pilot, terms, start, settings)
+    return replace(result, controls=tuple(controls), untested=tuple(stay))
+
+
+def _untested(pilot: Tuned, terms: Terms, settings: Settings) -> Support:
+    automatic = settings.penalty is not None and settings.alpha is None and len(terms)
+    return untested(pilot, terms, settings.dependence) if automatic else Support()
+
+
+def select_tested(
+    sample: Sample, pilot: Tuned, terms: Terms, start: Start, settings: Settings
+) -> Estimate:
+    """Select as `select` does, keeping the pilot's terms that cannot be judged."""
+    stay = _untested(pilot, terms, settings) & terms.within(pilot.free)
+    result = select(sample, pilot, terms.without(stay), start, settings)
+    return replace(result, untested=tuple(terms.names[term] for term in sorted(stay)))
+
+
+def _pilot(sample: Sample, terms: Terms, start: Start, settings: Settings) -> Tuned:
     method, wide = settings.method, settings.penalty is not None and is_wide(len(sample), terms)
     support = frozenset(range(len(terms)))
     if wide:
@@ -98,16 +136,7 @@ def estimate(sample: Sample, terms: Terms, start: Start, settings: Settings) -> 
     if wide:
         pilot = grow(sample, pilot, terms, start, method, prices("ebic", len(sample), terms, True))
         pilot = method.retune(sample, start, pilot, pilot.beta, pilot.free, PILOT)
-    if settings.penalty is None or not terms.focus:
-        return select(sample, pilot, terms, start, settings)
-    controls = _predictors_of_focus(pilot, terms, settings)
-    if not controls <= terms.within(pilot.free):
-        free = terms.free(terms.within(pilot.free) | controls)
-        pilot = method.retune(sample, start, pilot, pilot.beta, free, PILOT)
-    if len(controls) == len(terms):
-        pilot = method.retune(sample, start, pilot, pilot.beta, pilot.free, FINAL)
-    result = select(sample, pilot, terms.without(controls), start, settings)
-    return replace(result, controls=tuple(terms.names[term] for term in sorted(controls)))
+    return pilot
 
 
 def _predictors_of_focus(pilot: Tuned, terms: Terms, settings: Settings) -> frozenset[int]:
@@ -141,21 +170,24 @@ def select(
     cost = prices(settings.criterion, len(sample), terms, is_wide(len(sample), terms))
     judge = Judge(pilot, terms, cost, settings.dependence)
     trace = partial(_trace, path, judge)
+    if settings.criterion == "cv":
+        trace = partial(_validated, trace, path, settings.units)
     if settings.alpha is not None:
         beta = pilot.beta if start.exact is None else start.exact
         fit, shrunk = _penalized(path, settings.alpha, beta, method)
         return Estimate(fit, shrunk, settings.alpha, trace=trace, pilot=pilot)
     if settings.criterion == "cv":
-        alphas, params, _, converged = trace()
-        position, losses = cross_validate(
-            path, alphas.tolist(), assign_folds(pilot, settings.units)
-        )
+        alphas, params, _, converged = _trace(path, judge)
+        folds = assign_folds(pilot, settings.units)
+        position, losses = cross_validate(path, alphas.tolist(), folds)
         alpha, support = float(alphas[position]), terms.closed(terms.nonzero(params[position]))
         beta = judge.refit(support, params[position]).beta
         trace = partial(Trace, alphas, params, losses, converged)
     else:
         alpha, support, beta = judge.along(path)
         support, beta = judge.stepwise(support, beta)
+    if terms.focus:
+        support, beta = judge.with_confounders(support, beta)
     settings.announce(STAGES[2])
     fit = _finish(method.retune(sample, start, pilot, beta, terms.free(support), FINAL), method)
     return Estimate(
@@ -215,6 +247,12 @@ def _on_all_rows(fit: Tuned, solution: Solution, method: Method) -> Tuned:
     if np.isfinite(solution.loss) and (rise <= limit or not method.may_exclude):
         return replace(fit, kept=np.ones(len(fit.kept), dtype=bool), solution=solution)
     return fit
+
+
+def _validated(trace: Callable[[], Trace], path: Path, units: Indices | None) -> Trace:
+    found = trace()
+    losses = cross_validate(path, found.alphas.tolist(), assign_folds(path.pilot, units))[1]
+    return found._replace(criterion=losses)
 
 
 def _trace(path: Path, judge: Judge) -> Trace:

@@ -169,6 +169,9 @@ class CompositeQuantiles(Method):
         )
 
     def polish(self, fit: Tuned, shrinkage: Shrinkage | None = None) -> Tuned:
+        if fit.sample.g.ridge is not None:
+            # A linear program cannot hold a ridge, so the smoothed loss's solution stands.
+            return fit
         loss = fit.loss
         assert isinstance(loss, CompositeLoss)
         # Where n times a level is whole, a range of intercepts ties; this picks its lower end.

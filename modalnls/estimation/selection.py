@@ -26,6 +26,8 @@ _SAFETY = 4.0
 # A term is tried if its forecast reaches this share of its price: on few rows, and on many.
 _NEAR_MISS = 0.35, 0.6
 _MOST_ADDITIONS_TRIED = 4
+# Selection may move an effect in focus by this many standard errors, which costs 1% of coverage.
+_LARGEST_MOVE = 0.3
 
 
 class Dependence(Protocol):
@@ -43,10 +45,14 @@ def prices(criterion: str, n: int, terms: Terms, wide: bool = False) -> Floats:
     """What each term costs, on the chi-squared scale."""
     if criterion == "aic":
         return np.asarray(terms.widths * 2.0)
-    rivalry = np.log(terms.widths.sum()) * (2 if wide else 1) * terms.widths
-    if terms.rivalry is not None:
-        rivalry = np.array(terms.rivalry)
-    return np.asarray(np.log(n) * terms.widths + (0 if criterion == "bic" else rivalry))
+    if criterion == "bic" or terms.rivalry is not None:
+        return np.log(n) * terms.widths + np.array(0 if criterion == "bic" else terms.rivalry)
+    single = np.log(n) + np.log(terms.widths.sum()) * (2 if wide else 1)
+    # A factor must be as significant as a lone column. At that price for each of its columns, it
+    # could be dropped with a p-value of 1e-50.
+    return np.where(
+        terms.widths > 1, special.chdtri(terms.widths, special.chdtrc(1, single)), single
+    )
 
 
 def calibration(fit: Tuned) -> float:
@@ -143,6 +149,28 @@ class Judge:
             support, beta = move, fit.beta
             seen.add(move)
 
+    def with_confounders(self, support: Support, beta: Floats) -> tuple[Support, Floats]:
+        """Put terms back until each effect in focus is close to the pilot's.
+
+        This is the change-in-estimate rule (Greenland 1989). It catches controls that matter
+        together, though none is significant in either equation.
+        """
+        pilot, focus = self.pilot, np.array(self.terms.focus)
+        places = np.searchsorted(pilot.free, focus)
+        factors = self._own_factors(pilot.beta, pilot.free, list(places[:, None]))
+        errors = np.sqrt(invert(pilot.solution.expansion.gram).diagonal()[places] / factors)
+        while rest := sorted(self.terms.within(pilot.free) - support):
+            gaps = (beta - pilot.beta)[focus] / errors
+            if not np.abs(gaps).max() > _LARGEST_MOVE:
+                break
+            given = self.terms.free(support)
+            moves = Moments.at(pilot, self.terms, given, beta).forecast()[1]
+            after = gaps[:, None] + moves[np.searchsorted(given, focus)][:, rest] / errors[:, None]
+            support = self.terms.closed(support | {rest[int((after**2).sum(axis=0).argmin())]})
+            self._refit_again(support, beta)
+            beta = self._refit_again(support, pilot.beta).beta
+        return support, beta
+
     def _moves(self, support: Support, fit: Solution) -> Iterator[Support]:
         """Yield the supports that would be better, removals first."""
         yield from self._removals(support, fit)
@@ -213,7 +241,8 @@ class Judge:
         """Return these terms' chi-squared statistic over their price, allowing for few clusters."""
         if self.dependence is not None and statistic > 0:
             width = self.terms.widths[list(terms)].sum()
-            tail = special.fdtrc(width, self.dependence.df, statistic / width)
+            # The variance is averaged over the term's columns (Thomas and Rao 1987).
+            tail = special.fdtrc(width, width * self.dependence.df, statistic / width)
             statistic = special.chdtri(width, max(tail, 1e-300))
         return float(statistic) / self._price(terms)
 

@@ -12,7 +12,7 @@ from modalnls.estimation.directions import Candidate, Scan
 from modalnls.estimation.forward import grow
 from modalnls.estimation.losses import Modal
 from modalnls.estimation.methods import FINAL, PILOT, ROUGH, Start, Tuned
-from modalnls.estimation.procedure import Estimate, Settings, select
+from modalnls.estimation.procedure import Estimate, Settings, select_tested
 from modalnls.estimation.sample import Sample
 from modalnls.estimation.scale import m_scale
 from modalnls.estimation.screen import screen
@@ -218,7 +218,7 @@ def _complete(
         if len(fit.free) == size:
             break
     stage = FINAL if settings.penalty is None or not len(terms) else PILOT
-    return select(
+    return select_tested(
         sample, method.retune(sample, start, fit, fit.beta, fit.free, stage), terms, start, settings
     )
 

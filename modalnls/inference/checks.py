@@ -83,7 +83,7 @@ def skewness(fit: Tuned) -> float:
 
 def nested_test(
     larger: Tuned, free: Indices, smaller: Tuned, kept: Indices, kind: CovarianceType
-) -> tuple[float, int, float]:
+) -> tuple[float, float, float]:
     """Return F and its degrees of freedom for two fits that share one loss, spread and rows.
 
     Twice the rise in loss is put on the chi-squared scale by the sandwich, along the direction
@@ -107,13 +107,23 @@ def nested_test(
     if overlap.min(initial=1.0) < 0.9:
         raise ValueError("The restricted model is not nested in this one.")
     lost = vectors[:, tangent.shape[1] :]
+    if linear.blind(kind).marks(lost.T @ linear.from_parameters).any():
+        raise ValueError(
+            "The models differ in an effect that rests on a single cluster or row, so this "
+            "covariance cannot test it."
+        )
     gap = larger.sample.fitted(larger.beta) - smaller.sample.fitted(smaller.beta)
     gap = np.where(linear.weight > 0, gap * larger.sample.precision, 0.0)
     effect = lost.T @ (weighted @ gap)
-    forecast = effect @ solve_gram(lost.T @ np.linalg.pinv(bread) @ lost, effect)
-    wald = effect @ solve_gram(lost.T @ inner @ lost, effect)
+    nominal, robust = lost.T @ np.linalg.pinv(bread) @ lost, lost.T @ inner @ lost
+    forecast, wald = (effect @ solve_gram(matrix, effect) for matrix in (nominal, robust))
     losses = [fit.loss.terms(fit.used.residuals(fit.beta)).rho.sum() for fit in (smaller, larger)]
     rise = max(2 * (losses[0] - losses[1]), 0.0)
+    if df > linear.df(kind):
+        # So few clusters leave the sandwich singular, but its trace holds (Rao and Scott 1984).
+        ratios = solve_gram(nominal, robust)
+        trace = float(ratios.trace())
+        return rise / trace, trace**2 / float((ratios * ratios.T).sum()), linear.df(kind)
     return float(wald * rise / forecast / df) if forecast > 0 else 0.0, df, linear.df(kind)
 
 

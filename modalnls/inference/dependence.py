@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from statsmodels.stats.sandwich_covariance import S_hac_simple
@@ -11,10 +12,11 @@ from modalnls._typing import Floats, Indices
 
 @dataclass(frozen=True)
 class Clusters:
-    """One or two sets of cluster codes, each running from 0 without gaps."""
+    """One or two sets of cluster codes, each running from 0 without gaps, and their labels."""
 
     codes: tuple[Indices, ...]
     use_correction: bool = True
+    labels: tuple[Any, ...] = ()
 
     @property
     def counts(self) -> list[int]:
@@ -51,11 +53,12 @@ class Clusters:
 
 @dataclass(frozen=True)
 class Autocorrelation:
-    """Newey and West's estimator, for `rows` rows in the order of time."""
+    """Newey and West's estimator, for `rows` rows; `order` puts them in the order of time."""
 
     maxlags: int
     rows: int
     use_correction: bool = False
+    order: Indices | None = None
 
     @property
     def df(self) -> float:
@@ -64,7 +67,8 @@ class Autocorrelation:
 
     def meat(self, scores: Floats) -> Floats:
         """Add the scores' autocovariances under Bartlett's weights."""
-        return np.asarray(S_hac_simple(scores, nlags=self.maxlags))
+        ordered = scores if self.order is None else scores[self.order]
+        return np.asarray(S_hac_simple(ordered, nlags=self.maxlags))
 
     def correction(self, n: int, parameters: int) -> float:
         """The optional small-sample factor."""

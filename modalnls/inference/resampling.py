@@ -85,7 +85,10 @@ class Plan:
         if isinstance(scheme, Autocorrelation):
             length = min(2 * scheme.maxlags + 1, n // 2)
             firsts = random.integers(n, size=-(-n // length))
-            return (firsts[:, None] + np.arange(length)).ravel()[:n] % n, scheme
+            times = (firsts[:, None] + np.arange(length)).ravel()[:n] % n
+            return times if scheme.order is None else scheme.order[times], replace(
+                scheme, order=None
+            )
         # Each set of clusters is drawn in turn, and a cluster drawn twice counts as two.
         rows: Indices = np.arange(n)
         labels: list[Indices] = []

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy import linalg
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.estimation.algebra import is_definite
@@ -23,6 +24,10 @@ COV_TYPES = ("HC0", "HC1", "HC2", "HC3", "nonrobust", "cluster", "HAC")
 RANK_TOLERANCE = 1e-7
 #: A row with a leverage above this is fitted exactly, whatever its response.
 FULL_LEVERAGE = 1 - 1e-7
+# Along a direction in which one cluster has this leverage, its residuals show 1% of its errors.
+_BLIND_LEVERAGE = 0.99
+# An estimate with this share of its variance in such directions has no standard error.
+_BLIND_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,37 @@ class CovarianceType:
 
     name: str = "HC3"
     dependence: Clusters | Autocorrelation | None = None
+
+
+@dataclass(frozen=True)
+class BlindSpots:
+    """The directions that a single cluster or row determines, so that its residuals sum to zero.
+
+    A robust covariance is zero there by construction. With Q an orthonormal basis of sqrt(w) J,
+    they are the eigenvectors of a cluster's Q_g' Q_g with eigenvalue 1.
+
+    Attributes
+    ----------
+    directions : ndarray, shape (rank, r)
+        Orthonormal, in that basis.
+    to_parameters : ndarray, shape (k, rank)
+        Takes the basis to the parameters.
+    """
+
+    directions: Floats
+    to_parameters: Floats
+
+    def marks(self, gradients: Floats) -> Mask:
+        """Mark the rows of `gradients` whose estimates rest on these directions."""
+        if not self.directions.size:
+            return np.zeros(len(gradients), dtype=bool)
+        inside = gradients @ self.to_parameters
+        return ((inside @ self.directions) ** 2).sum(axis=1) > _BLIND_SHARE * (inside**2).sum(
+            axis=1
+        )
+
+
+NO_BLIND_SPOTS = BlindSpots(np.zeros((0, 0)), np.zeros((0, 0)))
 
 
 @dataclass(frozen=True)
@@ -49,6 +85,8 @@ class Covariance:
         Parameters that rest mainly on a row with leverage 1.
     repaired : bool
         Whether negative eigenvalues of a two-way clustered covariance were set to zero.
+    blind : BlindSpots
+        Where the pooled variance stands in. That serves bands, but no test may rest on it.
     """
 
     root: Floats
@@ -60,6 +98,14 @@ class Covariance:
     one_row: Mask
     leverage: Floats
     repaired: bool = False
+    blind: BlindSpots = NO_BLIND_SPOTS
+
+    @cached_property
+    def unseen(self) -> Mask:
+        """The parameters that rest on `blind`."""
+        unseen = np.zeros(len(self.unidentified), dtype=bool)
+        unseen[self.estimated] = self.blind.marks(np.eye(len(self.estimated)))
+        return unseen & ~self.unidentified
 
     @cached_property
     def full_root(self) -> Floats:
@@ -114,6 +160,32 @@ class Linearization:
         self._ridge = ridge @ self.to_parameters
         self.basis = jacobian @ self.to_parameters
 
+    def determined_by(self, codes: Indices) -> dict[int, Floats]:
+        """Return, for each cluster that has any, the directions that it alone determines."""
+        order, ends = np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))
+        found = {}
+        for code in np.flatnonzero(np.bincount(codes, self.leverage) > _BLIND_LEVERAGE).tolist():
+            rows = order[ends[code - 1] if code else 0 : ends[code]]
+            rows = rows[self.weight[rows] > 0]
+            block = self.basis[rows] * np.sqrt(self.weight[rows, None])
+            _, values, vectors = np.linalg.svd(block, full_matrices=False)
+            if (whole := values**2 > _BLIND_LEVERAGE).any():
+                found[code] = vectors[whole].T
+        return found
+
+    def blind(self, kind: CovarianceType) -> BlindSpots:
+        """Return the directions in which this type of covariance sees no error."""
+        if isinstance(kind.dependence, Clusters):
+            parts = [v for c in kind.dependence.codes for v in self.determined_by(c).values()]
+        elif kind.name in ("HC0", "HC1", "HAC"):
+            lone = self.leverage > FULL_LEVERAGE
+            parts = [self.basis[lone].T * np.sqrt(self.weight[lone])] if lone.any() else []
+        else:
+            parts = []
+        if not parts:
+            return NO_BLIND_SPOTS
+        return BlindSpots(linalg.orth(np.hstack(parts), 1e-3), self.to_parameters)
+
     @cached_property
     def leverage(self) -> Floats:
         """The diagonal of the hat matrix of sqrt(w) J."""
@@ -127,10 +199,16 @@ class Linearization:
             curvature = np.full(len(curvature), curvature.sum() / self.fit.kept.sum())
         return self.basis.T @ (curvature[:, None] * self.basis) + self._ridge.T @ self._ridge
 
+    @cached_property
+    def pooled(self) -> float:
+        """The mean of psi**2."""
+        lost = self.basis.shape[1] * isinstance(self.fit.loss, Squared)
+        return float(self.psi @ self.psi / (self.fit.kept.sum() - lost))
+
     def meat(self, kind: CovarianceType) -> Floats:
         """Return n Omega in the basis."""
         (n, k), psi = self.basis.shape, self.psi
-        pooled = psi @ psi / (self.fit.kept.sum() - k * isinstance(self.fit.loss, Squared))
+        pooled = self.pooled
         if kind.name == "nonrobust":
             return pooled * (self.basis.T @ self.basis)
         if kind.dependence is not None:
@@ -144,7 +222,9 @@ class Linearization:
         scores = psi[:, None] * self.basis
         return (scores.T @ scores) * (n / (n - k) if kind.name == "HC1" else 1.0)
 
-    def sandwich(self, kind: CovarianceType) -> tuple[Floats, Floats, Floats, bool]:
+    def sandwich(
+        self, kind: CovarianceType, blind: BlindSpots = NO_BLIND_SPOTS
+    ) -> tuple[Floats, Floats, Floats, bool]:
         """Return the covariance, bread and meat in the basis, and whether the meat was repaired."""
         bread, meat = self.bread(kind), self.meat(kind)
         repaired = False
@@ -153,6 +233,10 @@ class Linearization:
             values, vectors = np.linalg.eigh(meat)
             if repaired := bool(len(values) and values[0] < -1e-12 * values[-1]):
                 meat = (vectors * np.maximum(values, 0)) @ vectors.T
+        if blind.directions.size:
+            variance = self.psi @ self.psi / self.weight.sum() * len(self.psi)
+            variance /= max(len(self.psi) - len(meat), 1)
+            meat = meat + variance * blind.directions @ blind.directions.T
         inverse = np.linalg.pinv(np.nan_to_num(bread), rcond=1e-15, hermitian=True)
         return inverse @ meat @ inverse, bread, meat, repaired
 
@@ -194,7 +278,8 @@ def covariance(fit: Tuned, kind: CovarianceType) -> Covariance:
     """Return the sandwich on the selected set, holding parameters on a bound fixed."""
     estimated = fit.free[~on_bound(fit)[fit.free]]
     linear, n = Linearization(fit, estimated), len(fit.sample)
-    inner, bread, meat, repaired = linear.sandwich(kind)
+    blind = linear.blind(kind)
+    inner, bread, meat, repaired = linear.sandwich(kind, blind)
     out, back = linear.to_parameters, linear.from_parameters
     values, vectors = np.linalg.eigh(np.nan_to_num(inner))
     root = out @ (vectors * np.sqrt(np.maximum(values, 0)))
@@ -204,6 +289,5 @@ def covariance(fit: Tuned, kind: CovarianceType) -> Covariance:
     tangled[estimated] = linear.tangled
     one_row[estimated] = sway.sum(axis=0) > 0.25 * (out * out).sum(axis=1)
     xi, omega = back.T @ bread @ back / n, back.T @ meat @ back / n
-    return Covariance(
-        root, xi, omega, linear.df(kind), estimated, tangled, one_row, linear.leverage, repaired
-    )
+    df, leverage = linear.df(kind), linear.leverage
+    return Covariance(root, xi, omega, df, estimated, tangled, one_row, leverage, repaired, blind)

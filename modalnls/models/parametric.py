@@ -21,6 +21,7 @@ from modalnls.estimation.procedure import STAGES, Estimate, Settings, estimate
 from modalnls.estimation.sample import Sample
 from modalnls.estimation.start import UndefinedError
 from modalnls.estimation.terms import Terms
+from modalnls.estimation.untested import refuse_too_wide
 from modalnls.exceptions import FormulaError, listing
 from modalnls.functions.base import MeanFunction, Restricted
 from modalnls.functions.index import linear
@@ -226,6 +227,8 @@ class PenalizedModel(DataModel):
                 assembly.refuse_collinear(data.X[:, block], data.columns[block])
         elif settings.penalty is None or not is_wide(len(sample), terms):
             raise ValueError(f"Too few rows: {len(sample)} are left for {terms.size} parameters.")
+        if settings.alpha is None and len(sample) <= terms.size + 1:
+            refuse_too_wide(len(sample), terms)
         try:
             result = estimate(sample, terms, start, settings)
         except UndefinedError:

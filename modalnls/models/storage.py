@@ -37,7 +37,7 @@ from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.expression import Expression
 from modalnls.functions.splines import VaryingCoefficients
 from modalnls.inference.dependence import Autocorrelation, Clusters
-from modalnls.inference.sandwich import Covariance, CovarianceType
+from modalnls.inference.sandwich import BlindSpots, Covariance, CovarianceType
 from modalnls.models.assembly import spelled
 from modalnls.models.base import DataModel
 from modalnls.models.least_squares import PenalizedNLS
@@ -175,7 +175,11 @@ def save(results: Fitted, path: str | PathLike[str]) -> None:
 def _data(model: DataModel) -> dict[str, Any]:
     data, encoder = model.dataset, model.dataset.encoder
     record = {"index": data.rows.labels, "used": data.rows.used, "labelled": data.rows.labelled}
-    record |= {"weights": data.weights, "response": data.response}
+    record |= {
+        "weights": data.weights,
+        "weights name": data.weights_name,
+        "response": data.response,
+    }
     if isinstance(encoder, ColumnEncoder):
         return record | {
             "y": data.y,
@@ -251,6 +255,13 @@ def _fit(results: Fitted) -> dict[str, Any]:
         "start params": results.record.start_params,
         "cov type": results.kind.name,
         "dependence": _pack(results.kind.dependence),
+        "time order": getattr(results.kind.dependence, "order", None),
+        "untested": estimate.untested,
+        "blind spots": [
+            results.covariance.blind.directions,
+            results.covariance.blind.to_parameters,
+        ],
+        "typical weight": results.typical_weight,
         "covariance": _pack(results.covariance),
         "warnings": [[type(finding).__name__, str(finding)] for finding in results.findings],
     }
@@ -350,6 +361,8 @@ def _build(
         model = cls(y, *parts, **options)
     if model.layout.names != (names := record.get("names") or record["index"]):
         raise ValueError(f"The rebuilt model has the parameters {model.layout.names}, not {names}.")
+    # Version 1 has no name for the weights.
+    model.dataset = replace(model.dataset, weights_name=data.get("weights name"))
     if len(index := data["index"]) == len(used):
         return model.relabelled(index, used, data["labelled"])
     _check(len(index) == used.sum(), "the index")
@@ -394,6 +407,8 @@ def _arguments(record: dict[str, Any], g: Any, jac: Any) -> dict[str, Any]:
 
 def _attach(model: Any, record: dict[str, Any], penalty: Penalty | None) -> Fitted:
     kind = CovarianceType(record["cov type"], _unpack(record["dependence"]))
+    if (order := record.get("time order")) is not None:
+        kind = replace(kind, dependence=replace(kind.dependence, order=order))  # type: ignore[type-var]
     method: Method = _unpack(record["method"])
     loss: Loss = _unpack(record["loss"])
     settings = Settings(
@@ -420,7 +435,10 @@ def _attach(model: Any, record: dict[str, Any], penalty: Penalty | None) -> Fitt
     added, dropped, controls = map(tuple, record["changes"])
     penalized = partial(Penalized, record["params penalized"], added, dropped)
     estimate = Estimate(fit, record["shrunk"], record["alpha"], controls, trace, penalized)
+    estimate = replace(estimate, untested=tuple(record.get("untested", ())))
     covariance = _unpack(record["covariance"])
+    if "blind spots" in record:
+        covariance = replace(covariance, blind=BlindSpots(*record["blind spots"]))
     results = model.results_class(
         model,
         Record(
@@ -433,6 +451,7 @@ def _attach(model: Any, record: dict[str, Any], penalty: Penalty | None) -> Fitt
             tuple(record["doubts"]),
         ),
     )
+    results.typical_weight = record.get("typical weight", 1.0)
     results.findings = [
         getattr(exceptions, name)(text)
         for name, text in record["warnings"]

@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from modalnls._typing import Indices
-from modalnls.data.columns import is_missing
+from modalnls.data.columns import as_labels, is_missing
 from modalnls.data.dataset import Rows, as_table
 from modalnls.exceptions import unknown
 from modalnls.inference.dependence import Autocorrelation, Clusters
 from modalnls.inference.sandwich import COV_TYPES, CovarianceType
 
 CRITERIA = ("ebic", "bic", "aic", "cv")
+_TIMES = ("datetime64", "datetime", "date", "period", "timedelta64")
 _COV_KEYWORDS = {"cluster": ("groups", "use_correction"), "HAC": ("maxlags", "use_correction")}
 
 
@@ -65,17 +66,38 @@ def covariance_type(cov_type: Any, cov_kwds: Any, rows: Rows) -> CovarianceType:
     if name == "cluster":
         if keywords.get("groups") is None:
             raise ValueError('cov_type="cluster" needs cov_kwds={"groups": ...}.')
-        return CovarianceType(name, Clusters(cluster_codes(keywords["groups"], rows), corrected))
+        return CovarianceType(name, read_clusters(keywords["groups"], rows, corrected))
     if name == "HAC":
         n, lags = len(rows.labels), keywords.get("maxlags")
         lags = int(4 * (n / 100) ** (2 / 9)) if lags is None else count(lags, "maxlags", 0)
         if lags >= n:
             raise ValueError(f"maxlags is {lags}, but there are only {n} rows.")
-        return CovarianceType(name, Autocorrelation(lags, n, corrected))
+        return CovarianceType(name, Autocorrelation(lags, n, corrected, _time_order(rows)))
     return CovarianceType(name)
 
 
-def cluster_codes(groups: Any, rows: Rows) -> tuple[Indices, ...]:
+def _time_order(rows: Rows) -> Indices | None:
+    """Sort by the index's dates, within its other levels; None if there is nothing to sort."""
+    levels = [rows.labels.get_level_values(j) for j in range(rows.labels.nlevels)]
+    dated = [level.inferred_type in _TIMES for level in levels]
+    if sum(dated) != 1:
+        return None
+    times = levels.pop(dated.index(True))
+    if times.hasnans:
+        raise ValueError(f"HAC needs a date for {rows.describe(int(times.isna().argmax()))}.")
+    keys = [pd.factorize(times, sort=True)[0], *(pd.factorize(level)[0] for level in levels)]
+    if (np.diff(keys[0]) >= 0).all():
+        return None
+    if not rows.labels.is_unique:
+        raise ValueError(
+            f"HAC needs the rows in the order of time, but the index is not sorted and repeats "
+            f"{times[rows.labels.duplicated()][0]}. Sort the rows, or for a panel add the unit to "
+            'the index or use cov_type="cluster".'
+        )
+    return np.lexsort(keys)
+
+
+def read_clusters(groups: Any, rows: Rows, corrected: bool = True) -> Clusters:
     """Number the clusters of one or two groupings, for the rows in use."""
     if isinstance(groups, list | tuple) and len(groups) <= 2 < len(rows.labels):
         parts = list(groups)
@@ -88,14 +110,17 @@ def cluster_codes(groups: Any, rows: Rows) -> tuple[Indices, ...]:
             parts = [part.to_numpy() for part in parts]
     if len(parts) not in (1, 2):
         raise ValueError(f"groups must hold one or two groupings, not {len(parts)}.")
-    return tuple(_codes(rows.align(part, "groups"), rows) for part in parts)
+    codes, names = zip(*(_codes(rows.align(part, "groups"), rows) for part in parts), strict=True)
+    return Clusters(codes, corrected, names)
 
 
-def _codes(labels: pd.Series, rows: Rows) -> Indices:
+def _codes(labels: pd.Series, rows: Rows) -> tuple[Indices, pd.Index]:
     if (gaps := is_missing(labels)).any():
         where = rows.describe(int(gaps.argmax()))
         raise ValueError(f"The cluster label in {labels.name!r} is missing in {where}.")
-    codes = pd.factorize(labels)[0]
+    codes, distinct = pd.factorize(labels)
+    # As for a factor, labels that differ only in spaces are refused.
+    as_labels(pd.Series(distinct, name=labels.name))
     if not codes.any():
         raise ValueError(f"{labels.name!r} has one cluster; at least two are needed.")
-    return np.asarray(codes)
+    return np.asarray(codes), distinct.rename(labels.name)

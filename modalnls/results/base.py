@@ -19,7 +19,7 @@ from modalnls.inference.resampling import Estimator, ParametricEstimator
 from modalnls.inference.sandwich import on_bound
 from modalnls.results import hypotheses, plots, prediction
 from modalnls.results.diagnosis import diagnose, parameter_findings
-from modalnls.results.estimates import Reported
+from modalnls.results.estimates import UNSEEN, Reported
 from modalnls.results.fitted import Fitted, Record
 from modalnls.results.summary import Report, parametric_report
 
@@ -45,6 +45,7 @@ class Results(Fitted):
         shown = slice(len(self.model.layout.names))
         selected = np.isin(np.arange(len(fit.beta)), fit.free)[shown]
         bound = {"is at its bound, where the usual tests do not apply": on_bound(fit)[shown]}
+        bound[UNSEEN] = spread.unseen[shown]
         return Reported(
             fit.beta[shown],
             spread.full_root[shown],
@@ -112,7 +113,7 @@ class Results(Fitted):
 
         Prediction intervals are for rows that are not outliers, and take their errors as normal
         with the fitted scale and spread. `weights` are the new rows' precision weights; by default,
-        the median of those that were fitted.
+        the column that the model's `weights` named, or without it the median of those fitted.
         """
         return prediction.predict(self, exog, weights)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from modalnls._typing import Indices
+from modalnls._typing import Indices, Mask
 from modalnls.estimation.losses import Modal, Squared
 from modalnls.estimation.methods import Tuned
 from modalnls.estimation.moments import Moments
@@ -21,7 +21,7 @@ from modalnls.exceptions import (
     listing,
 )
 from modalnls.inference.dependence import Clusters
-from modalnls.inference.sandwich import FULL_LEVERAGE, on_bound, unidentified
+from modalnls.inference.sandwich import FULL_LEVERAGE, Linearization, on_bound, unidentified
 
 if TYPE_CHECKING:
     from modalnls.results.fitted import Fitted
@@ -45,7 +45,13 @@ def is_exact(fit: Tuned) -> bool:
 
 def diagnose(results: "Fitted", particular: Iterable[ModalNLSWarning]) -> list[ModalNLSWarning]:
     """List the findings, the gravest first, with those that are particular to the model."""
-    return [*_convergence(results), *particular, *_rows(results), *_response(results)]
+    return [
+        *_convergence(results),
+        *particular,
+        *_blind_spots(results),
+        *_rows(results),
+        *_response(results),
+    ]
 
 
 def _solver_names(results: "Fitted") -> Any:
@@ -96,6 +102,48 @@ def _tangled_before_selection(results: "Fitted") -> Indices:
     return unidentified(pilot)
 
 
+def _cluster_name(results: "Fitted", way: int, code: int) -> str:
+    clusters = results.kind.dependence
+    assert isinstance(clusters, Clusters)
+    if not clusters.labels:
+        return f"cluster {code + 1} of set {way + 1}"
+    return f"{clusters.labels[way].name} = {clusters.labels[way][code]}"
+
+
+def cluster_effects(results: "Fitted") -> Mask:
+    """Mark the parameters with no error that are just the clusters' own, and beside the point."""
+    clusters, unseen = results.kind.dependence, results.covariance.unseen
+    if not isinstance(clusters, Clusters) or not hasattr(results.model, "intercepts"):
+        return np.zeros_like(unseen)
+    incidental = np.ones_like(unseen)
+    for term in results.layout.terms:
+        many = len(term.positions) >= max(min(clusters.counts) - 1, 2)
+        incidental[term.positions] = many | results.model.intercepts[term.positions]
+    incidental[list(results.model.terms.focus)] = False
+    return unseen & incidental & ~incidental[results.fit.free].all()
+
+
+def _blind_spots(results: "Fitted") -> Iterator[ModalNLSWarning]:
+    clusters, covariance = results.kind.dependence, results.covariance
+    unseen = covariance.unseen & ~cluster_effects(results)
+    if not isinstance(clusters, Clusters) or not unseen.any():
+        return
+    linear, sources = Linearization(results.fit, covariance.estimated), []
+    inside = linear.to_parameters[unseen[covariance.estimated]]
+    inside /= np.linalg.norm(inside, axis=1, keepdims=True)
+    for way, codes in enumerate(clusters.codes):
+        for code, directions in linear.determined_by(codes).items():
+            share = ((inside @ directions) ** 2).sum()
+            sources.append((-share, _cluster_name(results, way, code)))
+    named = [name for share, name in sorted(sources) if share < 0.1 * min(sources)[0]]
+    names = listing(dict.fromkeys(_solver_names(results)[unseen]))
+    yield IdentificationWarning(
+        f"No standard error is given for {names}: each rests on what a single cluster alone "
+        f"determines ({listing(named)}), where the clustered variance is zero by construction. "
+        "An effect must vary within, or between, several clusters."
+    )
+
+
 def _rows(results: "Fitted") -> Iterator[ModalNLSWarning]:
     data, covariance = results.model.dataset, results.covariance
     lone = np.flatnonzero(covariance.leverage > FULL_LEVERAGE)
@@ -126,10 +174,9 @@ def _rows(results: "Fitted") -> Iterator[ModalNLSWarning]:
     rejected |= results.outliers
     lost = [name for name, rows in data.levels.items() if rejected[rows].mean() >= _MOST]
     if isinstance(clusters := results.kind.dependence, Clusters):
-        for codes in clusters.codes:
+        for way, codes in enumerate(clusters.codes):
             gone = (np.bincount(codes, ~rejected) == 0) & (np.bincount(codes) >= _SMALLEST_CLUSTER)
-            firsts = np.unique(codes, return_index=True)[1][gone]
-            lost += [f"the cluster of {data.rows.describe(int(first))}" for first in firsts]
+            lost += [_cluster_name(results, way, code) for code in np.flatnonzero(gone).tolist()]
     if lost:
         yield IdentificationWarning(
             f"The group with {listing(lost)} is rejected: all or nearly all of its rows are "

@@ -15,6 +15,8 @@ from modalnls.results import hypotheses
 from modalnls.results.contrasts import ContrastResults, MultiCompResult, WaldTestResults
 from modalnls.results.render import check_level
 
+UNSEEN = "rests on a single cluster or row, so this covariance gives it no standard error"
+
 
 class Reported(NamedTuple):
     """Estimates whose covariance is `root @ root.T`. `fixed` marks others that have no error."""
@@ -59,8 +61,8 @@ class Estimates(LikelihoodModelResults):
 
     @cached_property
     def cov_params_default(self) -> Floats:
-        """What `cov_params` returns: zeros where dropped, and NaN where not identified."""
-        unknown = np.outer(self.unidentified, self.selected)
+        """What `cov_params` returns: zeros where dropped, and NaN where unknown."""
+        unknown = np.outer(self.unidentified | self.untestable[UNSEEN], self.selected)
         return np.where(unknown | unknown.T, np.nan, self.matrix)
 
     @cached_property

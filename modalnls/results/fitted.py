@@ -17,7 +17,6 @@ from modalnls.estimation.losses import Modal, Squared
 from modalnls.estimation.procedure import Estimate, Penalized, Settings, Trace
 from modalnls.estimation.scale import OUTLIER_CUTOFF, robust_scale
 from modalnls.exceptions import ModalNLSWarning
-from modalnls.inference.dependence import Clusters
 from modalnls.inference.resampling import Estimator
 from modalnls.inference.sandwich import Covariance, CovarianceType, covariance
 from modalnls.results import arguments, plots, stargazer
@@ -259,7 +258,7 @@ class Fitted(Estimates, ABC):
         self._require_data()
         scheme = self.kind.dependence
         if groups is not None:
-            scheme = Clusters(arguments.cluster_codes(groups, self.model.dataset.rows))
+            scheme = arguments.read_clusters(groups, self.model.dataset.rows)
         return bootstrap(self, arguments.count(reps, "reps", 2), seed, n_jobs, scheme, progress)
 
     def plot_fit(self, x: str | None = None, alpha: float = 0.05) -> "Figure":

@@ -46,6 +46,14 @@ def standardized(results: "Estimates", hypothesis: Any) -> tuple[Floats, Floats]
     matrix, values = constraints(results, hypothesis)
     sizes = np.sqrt(np.abs(np.einsum("ij,jk,ik->i", matrix, results.matrix, matrix)))
     sizes[sizes == 0] = 1.0
+    if (
+        len(matrix) > results.df_resid_inference
+        and np.linalg.matrix_rank(matrix) > results.df_resid_inference
+    ):
+        raise ValueError(
+            f"The test has {len(matrix)} restrictions, but the covariance has only "
+            f"{results.df_resid_inference:g} degrees of freedom. Use compare_restricted."
+        )
     return matrix / sizes[:, None], values / sizes
 
 
@@ -66,6 +74,9 @@ def by_term(
         tests.append((name, identity[np.concatenate(positions)]))
     rows = {}
     for name, hypothesis in [*tests, *extra]:
+        if (count := len(constraints(results, hypothesis)[1])) > results.df_resid_inference:
+            rows[name] = [np.nan, np.nan, count, results.df_resid_inference]
+            continue
         test = results.f_test(hypothesis)
         rows[name] = [float(test.statistic), float(test.pvalue), int(test.df_num), test.df_denom]
     columns = ["statistic", "pvalue", "df_constraint", "df_denom"]

@@ -108,6 +108,9 @@ def marginal_effects(
         notes.append(f"Held fixed: {', '.join(f'{k} = {v}' for k, v in atexog.items())}.")
     if not believed.all():
         notes.append(f"{(~believed).sum()} outliers far out in the columns are left out.")
+    if (unseen := results.covariance.blind.marks(table[:, 1:])).any():
+        rooted[unseen] = np.nan
+        notes.append("An effect that rests on a single cluster or row has no standard error.")
     return MarginalEffects(
         list(effects), table[:, 0], rooted @ rooted.T, results.df_resid_inference, method, notes
     )

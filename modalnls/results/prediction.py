@@ -6,15 +6,17 @@ import numpy as np
 from statsmodels.regression._prediction import PredictionResults
 
 from modalnls._typing import Floats
-from modalnls.data.dataset import Rows, read_weights
+from modalnls.data.dataset import Rows, names_in, read_weights
 
 if TYPE_CHECKING:
     from modalnls.results.fitted import Fitted
 
 
 def row_weights(results: "Fitted", rows: Rows, weights: Any, own: bool) -> Floats | float:
-    """The precision weights: those given, the model's for its `own` rows, or a typical row's."""
+    """The precision weights: those given, the rows' own, their column's, or a typical row's."""
     data = results.model.dataset
+    if weights is None and rows.table is not None and data.weights_name is not None:
+        weights = data.weights_name if data.weights_name in names_in(rows.table) else None
     if np.isscalar(weights) and not isinstance(weights, str):
         weights = np.full(len(rows.labels), weights)
     precision = data.weights if own and weights is None else read_weights(rows, weights)

@@ -25,7 +25,7 @@ from modalnls.inference.resampling import Estimator
 from modalnls.inference.sandwich import Covariance, covariance, factorize
 from modalnls.results import plots, prediction
 from modalnls.results.diagnosis import diagnose
-from modalnls.results.estimates import Reported
+from modalnls.results.estimates import UNSEEN, Reported
 from modalnls.results.fitted import Fitted, Record
 from modalnls.results.render import Table, number
 from modalnls.results.summary import (
@@ -34,6 +34,7 @@ from modalnls.results.summary import (
     fit_notes,
     model_facts,
     shrinkage_notes,
+    untested_notes,
     warning_notes,
 )
 
@@ -111,6 +112,7 @@ class IndexResults(Fitted):
         alone = {
             "is the only index variable, so its coefficient is 1": selected & (selected.sum() == 1)
         }
+        alone[UNSEEN] = selected & record.covariance.unseen[: g.first].any()
         beta = g.in_users_units(fit.beta)[0]
         return Reported(beta, root, record.covariance.df, selected, selected & lost, alone)
 
@@ -274,6 +276,7 @@ class IndexResults(Fitted):
 
     def _selection_notes(self) -> Iterator[str]:
         yield "The coefficients form the index. They have length 1 and start positive."
+        yield from untested_notes(self)
         if self.was_penalized:
             for label, names, kept in (
                 ("Dropped from the index", self.names, self.selected),

@@ -15,6 +15,7 @@ from modalnls.inference.checks import skewness
 from modalnls.inference.dependence import Autocorrelation, Clusters
 from modalnls.inference.sandwich import on_bound
 from modalnls.inference.sensitivity import shifts
+from modalnls.results.diagnosis import cluster_effects
 from modalnls.results.render import Facts, Summary, Table, estimates_table, number
 
 if TYPE_CHECKING:
@@ -133,8 +134,9 @@ def _selection_notes(results: "Results") -> Iterator[str]:
     if focus := [layout.names[j] for j in results.model.terms.focus]:
         controls = listing(estimate.controls, _MOST_NAMED) or "none"
         yield f"In focus: {listing(focus)}. Controls kept by double selection: {controls}."
+    yield from untested_notes(results)
     if not results.was_penalized:
-        if results.settings.penalty is not None and not focus:
+        if results.settings.penalty is not None and not (focus or estimate.untested):
             yield "No parameter is penalized, so none can be dropped. Name some in penalized=[...]."
         return
     dropped = []
@@ -146,8 +148,14 @@ def _selection_notes(results: "Results") -> Iterator[str]:
     yield from shrinkage_notes(results)
     subject = "Other intervals" if focus else "Intervals"
     yield f"{subject} and p-values take the selected model as given."
-    if not (focus or results.exact or results.selected.all()) and results.converged:
+    if not (results.exact or results.selected.all()) and results.converged:
         yield from _sensitivity_notes(results)
+
+
+def untested_notes(results: "Fitted") -> Iterator[str]:
+    """Name the terms that selection could not judge."""
+    if names := listing(results.estimate.untested, _MOST_NAMED):
+        yield f"Kept without a test, since the rows or clusters are too few to judge: {names}."
 
 
 def shrinkage_notes(results: "Fitted") -> Iterator[str]:
@@ -180,7 +188,7 @@ def _sensitivity_notes(results: "Results") -> Iterator[str]:
         )
     if rest := [results.names[shift.parameter] for shift in ordered[_MOST_SHIFTS:]]:
         yield f"These also move by over one standard error: {listing(rest, _MOST_NAMED)}."
-    if ordered:
+    if any(shift.parameter not in terms.focus for shift in ordered):
         yield "If such an effect is the question, name it in focus=[...]."
 
 
@@ -195,6 +203,11 @@ def fit_notes(results: "Fitted") -> Iterator[str]:
         yield (
             "The errors' spread varies with the fitted value, and the bandwidth follows it. "
             "Scale and bandwidth are shown at the median fit."
+        )
+    if cluster_effects(results).any():
+        yield (
+            "Estimates that rest on single clusters, such as their own effects, have no standard "
+            "errors: their clustered variance is zero by construction."
         )
     if results.covariance.repaired:
         yield "The two-way covariance was indefinite; its negative eigenvalues were set to zero."

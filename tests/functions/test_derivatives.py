@@ -25,7 +25,7 @@ def test_built_ins(g, size):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_every_function(name):
-    arguments = ["a * x", "b - x / 2"][: len(FUNCTIONS[name].partials)]
+    arguments = ["a * x", "b - x / 2", "a / x"][: len(FUNCTIONS[name].partials)]
     program = Program(f"{name}({', '.join(arguments)}) / (b + x)**a")
     values = {"a": 0.7, "b": 0.9, "x": np.linspace(0.1, 0.95, 7)}
     partials = program.run(values, ["a", "b"])[1]

@@ -65,7 +65,7 @@ def test_everything_matches(survey, cov_type, keywords, weights):
     if cov_type == "nonrobust":
         close(result.compare_restricted(smaller).statistic, expected.f_test("x1, x2").statistic)
     for new in (None, survey[::40]):
-        precision = survey.w.median() if weights and new is not None else None
+        precision = new.w.to_numpy() if weights and new is not None else None
         ours = result.get_prediction(new).summary_frame()
         bands = expected.get_prediction(new, weights=precision).summary_frame()
         if cov_type == "cluster":

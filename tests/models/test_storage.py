@@ -184,9 +184,7 @@ def test_version_1_still_opens(kind):
     result = load(SAVED / f"version_1_{kind}.npz")
     for name in ("params", "params_penalized", "bse", "alpha", "scale", "objective"):
         assert_allclose(getattr(result, name), expected[kind][name], rtol=1e-9)
-    # The kept intervals are those of rows with weight 1.
-    new = pd.DataFrame(expected["new"])
-    bands = result.get_prediction(new, weights=np.ones(len(new))).summary_frame()
+    bands = result.get_prediction(pd.DataFrame(expected["new"])).summary_frame()
     assert_allclose(bands, expected[kind]["bands"], rtol=1e-9)
     assert_allclose(result.weights.sum(), expected[kind]["weight"], rtol=1e-9)
     assert result.alpha in result.path["alpha"].to_numpy()

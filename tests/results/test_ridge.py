@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from modalnls import PenalizedModalNLS, PenalizedNLS
+from modalnls import PenalizedCQR, PenalizedModalNLS, PenalizedNLS
 from modalnls.functions.base import Shifted
 from modalnls.functions.index import Linear
 
@@ -38,3 +38,12 @@ def test_an_added_constant_is_not_shrunk(survey, columns):
     result = PenalizedNLS(survey.y, columns, Shifted(g, 3)).fit(None)
     X = columns - columns.mean()
     assert_allclose(result.params[:3], np.linalg.solve(X.T @ X + g.ridge**2, X.T @ survey.y), 1e-6)
+
+
+@pytest.mark.parametrize("options", [{"penalty": None}, {}, {"quantiles": 0.5}], ids=str)
+def test_quantiles_keep_the_ridge(survey, columns, options):
+    y = survey.y - survey.y.median()
+    result = PenalizedCQR(y, columns, Ridged(0.0, 1e3, 0.0), focus=["x1"]).fit(**options)
+    assert abs(PenalizedCQR(y, columns).fit(**options).params["x1"]) > 1
+    assert result.converged
+    assert_allclose([result.params["x1"], result.refit().params["x1"]], 0, atol=1e-3)

@@ -32,6 +32,34 @@ def test_a_new_row_has_the_median_weight(survey, tmp_path, named):
     assert_allclose(bands(result, new), expected)
 
 
+def test_a_new_tables_column_is_used(survey, tmp_path):
+    survey["w"] *= 1000
+    result = PenalizedNLS.from_formula(FORMULA, survey, weights="w").fit(None, cov_type="nonrobust")
+    new = survey[:5].assign(x1=[0, np.nan, 1, 2, 3])
+    wls = smf.wls(FORMULA, survey, weights=survey.w).fit()
+    expected = bands(wls, new.dropna(), weights=new.dropna().w.to_numpy())
+    result.save(tmp_path / "fit")
+    fits = [result.refit(), load(tmp_path / "fit"), result]
+    result.remove_data()
+    for fit in fits:
+        assert_allclose(bands(fit, new).dropna(), expected)
+    assert_allclose(bands(result, new, weights=3).dropna(), bands(wls, new.dropna(), weights=3))
+    with pytest.raises(ValueError, match="weights.*row 2"):
+        bands(result, new.assign(w=[1, 1, -1, 1, 1]))
+
+
+@pytest.mark.filterwarnings("ignore::modalnls.ModalNLSWarning")
+def test_every_model_reads_the_column(survey):
+    quantiles = PenalizedCQR.from_formula(FORMULA, survey, weights="w").fit(None)
+    assert_allclose(quantiles.predict(survey, quantile=0.8), quantiles.predict(quantile=0.8))
+    for model in (
+        PenalizedSIVC.from_formula("y ~ 1", survey, index="x1 + x2", weights="w"),
+        PenalizedModalNLS(survey.y, survey[["x1", "w"]], weights="w"),
+    ):
+        result = model.fit(penalty=None)
+        assert_allclose(bands(result, survey), bands(result, None))
+
+
 @pytest.mark.parametrize("x", [None, "x1"])
 def test_a_plots_band_is_for_the_median_weight(survey, x):
     bands = []
