@@ -205,7 +205,7 @@ def test_arithmetic_is_that_of_floats(table, right, equivalent):
 def test_new_data_is_read_as_the_old_was(table):
     right = "C(k // 3) + codes[k] + I(age**2) + I(grade > 'b') + C(date.dt.month) + I(~a)"
     result = fit(f"y ~ {right}", table)
-    new = table.astype({"k": float, "age": float, "grade": str, "date": str, "a": int})
+    new = table.astype({"grade": object}).astype({"k": float, "age": float, "date": str, "a": int})
     assert_allclose(result.predict(new), result.fittedvalues)
     change = result.predict(new.assign(age=0.5)) - result.predict(new.assign(age=0))
     assert_allclose(change, result.params["I(age ** 2)"] / 4, rtol=1e-6)
