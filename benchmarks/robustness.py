@@ -155,7 +155,7 @@ def _either_sign(rng: Generator) -> Draw:
 def _spread(design: Design, rng: Generator) -> dict[str, float]:
     draw = design(rng)
     result = draw.fit()
-    return {**draw.score(result), "varying": result.fit.spread is not None}
+    return {**draw.score(result), "varying": result.record.fit.spread is not None}
 
 
 def spread(runner: Runner) -> list[Row]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from modalnls.estimation.parallel import run_tasks
+from modalnls.core.parallel import run_tasks
 
 Trial = Callable[[np.random.Generator], dict[str, float]]
 

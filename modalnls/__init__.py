@@ -1,6 +1,7 @@
 """Robust nonlinear regression with variable selection, in the style of statsmodels."""
 
-from modalnls.estimation.penalties import MCP, SCAD, AdaptiveLasso, Bridge, Lasso, Penalty
+from modalnls.core.losses import Loss, LossTerms
+from modalnls.core.penalties import MCP, SCAD, AdaptiveLasso, Bridge, Lasso, Penalty
 from modalnls.exceptions import (
     BoundaryWarning,
     ConvergenceWarning,
@@ -17,11 +18,16 @@ from modalnls.functions.curves import exp_decay, gompertz, logistic4, michaelis_
 from modalnls.functions.index import expmodel, linear, shifted_expmodel
 from modalnls.functions.link import LinkModel
 from modalnls.functions.production import ces, cobb_douglas, log_ces
+from modalnls.inference.covariances import CovarianceType
 from modalnls.models.least_squares import PenalizedNLS
 from modalnls.models.modal import PenalizedModalNLS
 from modalnls.models.quantiles import PenalizedCQR
 from modalnls.models.single_index import PenalizedSIVC
-from modalnls.models.storage import load
+from modalnls.results.fitted import Fitted
+from modalnls.storage.reading import load
+from modalnls.storage.writing import save
+
+Fitted.use_storage(save, load)
 
 __version__ = "0.2.0"
 
@@ -32,6 +38,7 @@ __all__ = [
     "BoundaryWarning",
     "Bridge",
     "ConvergenceWarning",
+    "CovarianceType",
     "ExactFitWarning",
     "ExtrapolationWarning",
     "FormulaError",
@@ -39,6 +46,8 @@ __all__ = [
     "IdentificationWarning",
     "Lasso",
     "LinkModel",
+    "Loss",
+    "LossTerms",
     "MassPointWarning",
     "MeanFunction",
     "ModalNLSWarning",

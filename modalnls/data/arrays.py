@@ -11,7 +11,7 @@ from modalnls.data.columns import as_numbers
 from modalnls.data.dataset import (
     ColumnGroup,
     Dataset,
-    Rows,
+    UserRows,
     as_series,
     as_table,
     constant_columns,
@@ -50,9 +50,11 @@ def read_arrays(endog: Any, exog: Any, weights: Any, missing: str, name: str = "
     y, X = as_numbers(response).copy(), numeric_matrix(table, columns)
     labelled = is_pandas(endog) or is_pandas(exog)
     source = table if named else None
-    precision = read_weights(Rows(index, np.ones(len(y), dtype=bool), labelled, source), weights)
+    precision = read_weights(
+        UserRows(index, np.ones(len(y), dtype=bool), labelled, source), weights
+    )
     gaps = {str(response.name): np.isnan(y), **missing_cells(X, columns)}
-    rows = Rows(index, usable_rows(index, gaps, precision, missing), labelled, source)
+    rows = UserRows(index, usable_rows(index, gaps, precision, missing), labelled, source)
     if not rows.used.all():
         y, X = y[rows.used], X[rows.used]
     elif X.size <= _LARGEST_COPY:
@@ -134,7 +136,7 @@ class ColumnEncoder:
         return {}
 
     @one_thread_at_a_time()
-    def encode(self, data: Any) -> tuple[Floats, Rows]:
+    def encode(self, data: Any) -> tuple[Floats, UserRows]:
         """Return X for the complete rows of `data`, and which those are."""
         data = as_pandas(data)
         if isinstance(data, pd.Series) and set(self.columns) <= set(map(_as_name, data.index)):
@@ -157,7 +159,7 @@ class ColumnEncoder:
                 f"The new data has {table.shape[1]} columns, but the model has {len(self.columns)}."
             )
         X = numeric_matrix(table, self.columns)
-        rows = Rows(
+        rows = UserRows(
             table.index, ~np.isnan(np.abs(X).sum(axis=1)), tabular or is_pandas(data), table
         )
         X = X if rows.used.all() else X[rows.used]

@@ -56,6 +56,11 @@ def _is_numeric(column: pd.Series) -> bool:
     return types.is_numeric_dtype(column.dtype) or types.is_bool_dtype(column.dtype)
 
 
+def holds_times(column: pd.Series) -> bool:
+    """Say whether a column holds dates, times or durations."""
+    return types.infer_dtype(column).startswith(("date", "time", "period"))
+
+
 def as_numbers(column: pd.Series) -> Floats:
     """Return float64 values, with NaN where they are missing, or say what is not a number."""
     if types.is_complex_dtype(column.dtype):

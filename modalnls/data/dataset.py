@@ -11,13 +11,14 @@ from modalnls._typing import Floats, Indices, Mask
 from modalnls.data.columns import as_numbers, describe_row
 from modalnls.data.tables import as_pandas, is_pandas
 from modalnls.exceptions import unknown
+from modalnls.functions.base import MeanFunction
 
 # Squares of larger values overflow in a Gram matrix.
 LARGEST = 1e100
 
 
 @dataclass(frozen=True)
-class Rows:
+class UserRows:
     """The user's rows, and which of them are used.
 
     `labelled` says whether the input was a table or a column of one. Names are looked up among
@@ -124,7 +125,7 @@ def as_series(values: Any, name: str) -> pd.Series:
     return column if isinstance(column.name, str) else column.rename(name)
 
 
-def read_weights(rows: Rows, weights: Any) -> Floats | None:
+def read_weights(rows: UserRows, weights: Any) -> Floats | None:
     """Return the precision weights of every row, with NaN where they are missing."""
     if weights is None:
         return None
@@ -190,7 +191,7 @@ class ColumnGroup(NamedTuple):
 class Encoder(Protocol):
     """Turns new data into X."""
 
-    def encode(self, data: Any) -> tuple[Floats, Rows]:
+    def encode(self, data: Any) -> tuple[Floats, UserRows]:
         """Return X for the complete rows of `data`, and which those are."""
 
     def factors(self, variables: pd.DataFrame) -> dict[str, list[Any]]:
@@ -220,15 +221,31 @@ class Dataset:
     columns: list[str]
     groups: list[ColumnGroup]
     levels: dict[str, Indices]
-    rows: Rows
+    rows: UserRows
     encoder: Encoder
     variables: pd.DataFrame
     sources: dict[str, pd.Series] = field(default_factory=dict)
     weights_name: str | None = None
 
+    def encode(self, exog: Any) -> tuple[Floats, UserRows]:
+        """Return X for the complete rows of new data, or for the rows in use if None."""
+        if exog is not None:
+            return self.encoder.encode(exog)
+        return self.X, UserRows(
+            self.rows.labels, np.ones(len(self.y), dtype=bool), self.rows.labelled
+        )
+
+    def evaluate(self, g: MeanFunction, beta: Floats, exog: Any) -> Any:
+        """Return g for each row of `exog`, with NaN for an incomplete one."""
+        X, rows = self.encode(exog)
+        values = np.full(len(rows.used), np.nan)
+        with np.errstate(all="ignore"):
+            values[rows.used] = g.value(X, beta)
+        return pd.Series(values, rows.index) if rows.labelled else values
+
     def emptied(self) -> "Dataset":
         """Return the names and the encoder, with no rows."""
-        rows = Rows(pd.RangeIndex(0), np.zeros(0, dtype=bool), self.rows.labelled)
+        rows = UserRows(pd.RangeIndex(0), np.zeros(0, dtype=bool), self.rows.labelled)
         y, X, variables = np.zeros(0), np.zeros((0, self.X.shape[1])), pd.DataFrame()
         return replace(
             self, y=y, X=X, weights=None, levels={}, rows=rows, variables=variables, sources={}

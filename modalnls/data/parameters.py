@@ -25,10 +25,11 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """The parameters' names, and the terms that cover them."""
+    """The parameters' names, the terms that cover them, and those of constant columns."""
 
     names: list[str]
     terms: list[Term]
+    intercepts: Mask
 
     @classmethod
     def of(cls, parameters: list[Parameter], data: Dataset) -> "Layout":
@@ -44,13 +45,15 @@ class Layout:
         for name, columns, factors, aliases, coding in data.groups:
             if positions := [owner[column] for column in columns if column in owner]:
                 terms.append(Term(name, np.array(positions), factors, aliases, coding))
-        return cls(names, sorted(terms, key=lambda term: term.positions[0]))
+        constant = constant_columns(data.X)
+        intercepts = np.array([p.column is not None and constant[p.column] for p in parameters])
+        return cls(names, sorted(terms, key=lambda term: term.positions[0]), intercepts)
 
     def restricted(self, kept: Indices) -> "Layout":
         """Keep the parameters at `kept`."""
         parts = [(term, np.flatnonzero(np.isin(kept, term.positions))) for term in self.terms]
         terms = [term._replace(positions=positions) for term, positions in parts if len(positions)]
-        return Layout([self.names[j] for j in kept], terms)
+        return Layout([self.names[j] for j in kept], terms, self.intercepts[kept])
 
     def mask(self, names: Any, argument: str) -> Mask:
         """Mark the parameters that a list of parameter or term names covers."""
@@ -148,9 +151,3 @@ def finite_numbers(values: Any, argument: str) -> Floats:
     if numbers.ndim != 1 or not np.isfinite(numbers).all():
         raise ValueError(f"{argument} must hold finite numbers, not {values!r}.")
     return numbers
-
-
-def penalized_by_default(parameters: list[Parameter], X: Floats) -> Mask:
-    """Mark the parameters that belong to a column that varies."""
-    constant = constant_columns(X)
-    return np.array([p.column is not None and not constant[p.column] for p in parameters])

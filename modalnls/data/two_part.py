@@ -15,10 +15,10 @@ from modalnls.data.arrays import (
     read_arrays,
 )
 from modalnls.data.dataset import Dataset, as_table, constant_columns
-from modalnls.data.design import Design
-from modalnls.data.formula import FormulaEncoder, read_formula
-from modalnls.data.scope import Scope
-from modalnls.data.syntax import prepare, split_formula
+from modalnls.data.formula.design import Design
+from modalnls.data.formula.encoder import FormulaEncoder, read_formula
+from modalnls.data.formula.scope import Scope
+from modalnls.data.formula.syntax import prepare, split_formula
 from modalnls.data.tables import as_pandas, is_pandas
 
 

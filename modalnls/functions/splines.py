@@ -29,7 +29,7 @@ class VaryingCoefficients(MeanFunction):
     ----------
     index_columns, varying_columns : ndarray
         Where x and z are in X.
-    centre, spread : ndarray
+    centre, deviations : ndarray
         What standardizes x.
     breaks : ndarray
         The knots, with both boundaries.
@@ -40,7 +40,7 @@ class VaryingCoefficients(MeanFunction):
     index_columns: Indices
     varying_columns: Indices
     centre: Floats
-    spread: Floats
+    deviations: Floats
     masses: Floats
     anchor: int
     breaks: Floats
@@ -94,7 +94,7 @@ class VaryingCoefficients(MeanFunction):
 
     def standardized(self, X: Floats) -> Floats:
         """Return x in standard units."""
-        return (X[:, self.index_columns] - self.centre) / self.spread
+        return (X[:, self.index_columns] - self.centre) / self.deviations
 
     def index(self, X: Floats, theta: Floats) -> Floats:
         """Return the standardized index."""
@@ -165,14 +165,14 @@ class VaryingCoefficients(MeanFunction):
 
     def in_users_units(self, theta: Floats) -> tuple[Floats, float, float]:
         """Return the unit beta for the raw x, and a and b: the index here is a + b beta' x."""
-        raw = self.direction(theta) / self.spread
+        raw = self.direction(theta) / self.deviations
         stretch = float(np.linalg.norm(raw) * np.sign(raw[np.flatnonzero(raw)[0]]))
         return raw / stretch + 0.0, -float(raw @ self.centre), stretch
 
     def beta_jacobian(self, theta: Floats) -> Floats:
         """Return the derivative of that beta by the direction's parameters."""
         beta, _, stretch = self.in_users_units(theta)
-        projection = (np.eye(len(beta)) - np.outer(beta, beta)) / self.spread
+        projection = (np.eye(len(beta)) - np.outer(beta, beta)) / self.deviations
         return (
             np.delete(projection, self.anchor, axis=1)
             * self.direction(theta)[self.anchor]

@@ -1,1 +1,1 @@
-"""Inference on arrays: the sandwich, tests and resampling."""
+"""Estimating equations and their covariance, on arrays."""

@@ -7,9 +7,11 @@ import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats, Indices
-from modalnls.estimation.algebra import solve_gram
-from modalnls.estimation.methods import Tuned
-from modalnls.inference.sandwich import CovarianceType, Linearization, factorize
+from modalnls.core.algebra import factorize, solve_gram
+from modalnls.core.fit import Fit
+from modalnls.inference.covariances import CovarianceType
+from modalnls.inference.equations import Equations
+from modalnls.inference.sandwich import BlindSpots, inverse_bread
 
 # An added constant is offered as the cure only on evidence at this level.
 _CURE_LEVEL = 0.001
@@ -25,50 +27,46 @@ class FormTest(NamedTuple):
     constant_mends: bool = False
 
 
-def reset_test(fit: Tuned, free: Indices, kind: CovarianceType) -> FormTest | None:
+def reset_test(fit: Fit, free: Indices, kind: CovarianceType) -> FormTest | None:
     """A robust score test for adding a cubic in the fitted values; None if there is no room."""
-    fitted = np.nan_to_num(fit.sample.fitted(fit.beta))
-    linear = Linearization(fit, free)
+    fitted = np.nan_to_num(fit.fitted)
+    equations = Equations.of(fit, free)
     # The powers are capped, or the few largest fitted values would decide the test alone.
-    visible = fitted[linear.weight > 1e-3]
+    visible = fitted[equations.weight > 1e-3]
     if len(visible) < len(free) + 6:
         return None
     low, high = np.quantile(visible, [0.01, 0.99])
     if not high - low > 1e-9 * max(abs(low), abs(high)):
         return None
     level = (np.clip(fitted, low, high) - visible.mean()) / (high - low)
-    extra = fit.sample.precision[:, None] * level[:, None] ** np.array([0, 2, 3])
-    statistic, df = _score_test(linear, extra, kind)
+    extra = fit.problem.precision[:, None] * level[:, None] ** np.array([0, 2, 3])
+    statistic, df = _score_test(equations, extra, kind)
     if not df:
         return None
-    constant, room = _score_test(linear, extra[:, :1], kind)
+    constant, room = _score_test(equations, extra[:, :1], kind)
     explains = df == 1 or special.chdtrc(df - 1, max(statistic - constant, 0)) > _CURE_LEVEL
     mends = bool(room and special.chdtrc(1, constant) < _CURE_LEVEL and explains)
-    pvalue = special.fdtrc(df, linear.df(kind), statistic / df)
+    pvalue = special.fdtrc(df, kind.df(equations), statistic / df)
     return FormTest(statistic / df, float(pvalue), df, mends)
 
 
-def _score_test(linear: Linearization, extra: Floats, kind: CovarianceType) -> tuple[float, int]:
+def _score_test(equations: Equations, extra: Floats, kind: CovarianceType) -> tuple[float, int]:
     """Return the chi-squared statistic for adding these columns, and how many of them are new."""
-    extra = extra * linear.fit.kept[:, None]
-    extra = extra @ factorize(extra, linear.weight)[0]
-    extra -= linear.basis @ (linear.basis.T @ (linear.weight[:, None] * extra))
-    values, vectors = np.linalg.eigh(extra.T @ (linear.weight[:, None] * extra))
+    extra = extra * equations.kept[:, None]
+    extra = extra @ factorize(extra, equations.weight)[0]
+    extra -= equations.basis @ (equations.basis.T @ (equations.weight[:, None] * extra))
+    values, vectors = np.linalg.eigh(extra.T @ (equations.weight[:, None] * extra))
     extra = extra @ vectors[:, values > 1e-9]
-    scores = linear.psi[:, None] * extra
-    if kind.dependence is not None:
-        meat = kind.dependence.meat(scores)
-    elif kind.name == "nonrobust":
-        meat = extra.T @ extra * (linear.psi @ linear.psi) / linear.fit.kept.sum()
-    else:
-        meat = scores.T @ scores
-    total = scores.sum(axis=0)
+    if not extra.shape[1]:
+        return 0.0, 0
+    along = equations.along(extra)
+    total, meat = along.scores.sum(axis=0), kind.meat(along)
     return float(total @ solve_gram(meat, total)), extra.shape[1]
 
 
-def skewness(fit: Tuned) -> float:
+def skewness(fit: Fit) -> float:
     """Return the residuals' octile skewness if it is both large and significant, else 0."""
-    residuals = fit.used.residuals(fit.beta)
+    residuals = fit.residuals[fit.kept]
     # Outliers on one side have no weight, so they do not move the centre that is estimated.
     residuals = residuals[np.abs(residuals) < _GROSS * fit.scale]
     if not len(residuals):
@@ -82,7 +80,7 @@ def skewness(fit: Tuned) -> float:
 
 
 def nested_test(
-    larger: Tuned, free: Indices, smaller: Tuned, kept: Indices, kind: CovarianceType
+    larger: Fit, free: Indices, smaller: Fit, kept: Indices, kind: CovarianceType
 ) -> tuple[float, float, float]:
     """Return F and its degrees of freedom for two fits that share one loss, spread and rows.
 
@@ -90,16 +88,16 @@ def nested_test(
     in which the fits differ. A robust sandwich takes its scores from the smaller fit, as a score
     test does, which holds the size better where few rows or clusters decide.
     """
-    linear = Linearization(larger, free)
-    inner, bread, _, _ = linear.sandwich(kind)
-    if kind.name != "nonrobust":
-        psi = larger.loss.terms(smaller.sample.residuals(smaller.beta)).psi * larger.kept
-        pulls = psi[:, None] * linear.basis @ np.linalg.pinv(bread)
-        pulls -= pulls.mean(axis=0)
-        inner = kind.dependence.meat(pulls) if kind.dependence else pulls.T @ pulls
-    weighted = linear.basis.T * linear.weight
-    tangent = smaller.sample.jacobian(smaller.beta, kept) * larger.kept[:, None]
-    tangent = weighted @ (tangent @ factorize(tangent, linear.weight)[0])
+    equations = Equations.of(larger, free)
+    observed = kind.corrected(equations)
+    inverse = inverse_bread(observed)
+    if kind.robust:
+        psi = larger.padded(smaller.terms.psi)
+        observed = replace(equations, psi=psi, passed_on=-(psi @ equations.basis) / len(psi))
+    inner = inverse @ kind.meat(observed) @ inverse
+    weighted = equations.basis.T * equations.weight
+    tangent = smaller.problem.jacobian(smaller.beta, kept) * larger.kept[:, None]
+    tangent = weighted @ (tangent @ factorize(tangent, equations.weight)[0])
     df = tangent.shape[0] - tangent.shape[1]
     if df < 1:
         raise ValueError("The restricted model must have fewer free parameters than this one.")
@@ -107,27 +105,20 @@ def nested_test(
     if overlap.min(initial=1.0) < 0.9:
         raise ValueError("The restricted model is not nested in this one.")
     lost = vectors[:, tangent.shape[1] :]
-    if linear.blind(kind).marks(lost.T @ linear.from_parameters).any():
+    if BlindSpots.of(equations, kind).marks(lost.T @ equations.from_parameters).any():
         raise ValueError(
             "The models differ in an effect that rests on a single cluster or row, so this "
             "covariance cannot test it."
         )
-    gap = larger.sample.fitted(larger.beta) - smaller.sample.fitted(smaller.beta)
-    gap = np.where(linear.weight > 0, gap * larger.sample.precision, 0.0)
+    gap = larger.fitted - smaller.fitted
+    gap = np.where(equations.weight > 0, gap * larger.problem.precision, 0.0)
     effect = lost.T @ (weighted @ gap)
-    nominal, robust = lost.T @ np.linalg.pinv(bread) @ lost, lost.T @ inner @ lost
+    nominal, robust = lost.T @ inverse @ lost, lost.T @ inner @ lost
     forecast, wald = (effect @ solve_gram(matrix, effect) for matrix in (nominal, robust))
-    losses = [fit.loss.terms(fit.used.residuals(fit.beta)).rho.sum() for fit in (smaller, larger)]
-    rise = max(2 * (losses[0] - losses[1]), 0.0)
-    if df > linear.df(kind):
+    rise = max(2 * (smaller.terms.rho.sum() - larger.terms.rho.sum()), 0.0)
+    if df > kind.df(equations):
         # So few clusters leave the sandwich singular, but its trace holds (Rao and Scott 1984).
         ratios = solve_gram(nominal, robust)
         trace = float(ratios.trace())
-        return rise / trace, trace**2 / float((ratios * ratios.T).sum()), linear.df(kind)
-    return float(wald * rise / forecast / df) if forecast > 0 else 0.0, df, linear.df(kind)
-
-
-def under_loss_of(fit: Tuned, other: Tuned) -> Tuned:
-    """Give `other`'s mean function the loss, spread and rows of `fit`."""
-    sample = replace(other.sample, precision=fit.sample.precision)
-    return replace(other, sample=sample, kept=fit.kept, loss=fit.loss, spread=None)
+        return rise / trace, trace**2 / float((ratios * ratios.T).sum()), kind.df(equations)
+    return float(wald * rise / forecast / df) if forecast > 0 else 0.0, df, kind.df(equations)

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from modalnls._typing import Floats, Mask
+from modalnls.core.algebra import collinear_columns
+from modalnls.core.fit import Fit
+from modalnls.core.terms import Terms
 from modalnls.data.dataset import Dataset
+from modalnls.data.formula.syntax import as_call
 from modalnls.data.parameters import Layout, by_name, finite_numbers
-from modalnls.data.syntax import as_call
-from modalnls.estimation.methods import Tuned
-from modalnls.estimation.start import search_rows
-from modalnls.estimation.terms import Terms
+from modalnls.estimators.start import search_rows
 from modalnls.exceptions import IdentificationError, listing
 from modalnls.functions.base import MeanFunction, Parameter
 from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.user import UserFunction, nudge
-from modalnls.inference.sandwich import tangled_columns
 
 
 def mean_function(
@@ -111,21 +111,23 @@ def refuse_collinear(X: Floats, names: list[str]) -> None:
     """Refuse linear dependence among these columns."""
     # A few rows are enough to prove full rank; only a failure needs them all.
     few = X[:: len(X) // search_rows(X.shape[1]) + 1]
-    if not (tangled_columns(few).any() and (tangled := np.flatnonzero(tangled_columns(X))).size):
+    if not (
+        collinear_columns(few).any() and (collinear := np.flatnonzero(collinear_columns(X))).size
+    ):
         return
-    if empty := [repr(names[j]) for j in tangled if not X[:, j].any()]:
+    if empty := [repr(names[j]) for j in collinear if not X[:, j].any()]:
         raise IdentificationError(
             f"Column {listing(empty)} is 0 in every row that is used, so its coefficient is not "
             "identified. Remove it."
         )
     raise IdentificationError(
-        f"The columns {listing((repr(names[j]) for j in tangled), 12)} are collinear, so their "
+        f"The columns {listing((repr(names[j]) for j in collinear), 12)} are collinear, so their "
         "coefficients are not separately identified. Remove one, or centre a variable before "
         "taking its powers."
     )
 
 
-def refuse_unused(g: MeanFunction, X: Floats, fit: Tuned, names: list[str]) -> None:
+def refuse_unused(g: MeanFunction, X: Floats, fit: Fit, names: list[str]) -> None:
     """Refuse parameters that leave g unchanged at any value."""
     beta, positions = fit.beta, np.arange(len(fit.beta))
 

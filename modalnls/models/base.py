@@ -3,11 +3,10 @@
 import inspect
 import warnings
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from os import PathLike
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,17 +16,18 @@ from statsmodels.base.model import Model
 from tqdm import tqdm
 
 from modalnls._typing import Floats, Mask
-from modalnls.data.dataset import Dataset, Rows
+from modalnls.core.penalties import as_penalty
+from modalnls.core.problem import Problem
+from modalnls.core.rows import Rows
+from modalnls.data.dataset import Dataset, UserRows
 from modalnls.data.parameters import Layout
-from modalnls.estimation.methods import LeastSquares, Method, ModalRegression
-from modalnls.estimation.penalties import as_penalty
-from modalnls.estimation.procedure import STAGES, Settings
-from modalnls.estimation.sample import Sample
-from modalnls.estimation.scale import find_mass_point
+from modalnls.estimators.base import Estimator
+from modalnls.estimators.modal.estimator import ModalRegression
+from modalnls.estimators.procedure import STAGES, Estimate, Options, Procedure
 from modalnls.functions.base import MeanFunction
-from modalnls.inference.dependence import Clusters
-from modalnls.inference.sandwich import CovarianceType
-from modalnls.results import arguments
+from modalnls.inference.sandwich import Covariance, covariance
+from modalnls.postfit import arguments
+from modalnls.postfit.record import Record
 from modalnls.results.fitted import Fitted, ResultsWrapper
 
 AnyModel = TypeVar("AnyModel", bound="DataModel")
@@ -61,7 +61,10 @@ class DataModel(Model):
 
     title: str
     dataset: Dataset
+    results_class: type[Fitted]
     formula: str | None = None
+    #: For the model of a `refit()`, the one that it was cut from.
+    unrestricted: "DataModel | None" = None
 
     def _label(self, layout: Layout, constants: int) -> None:
         """Give statsmodels the arrays and names that its results and tables look for."""
@@ -80,68 +83,74 @@ class DataModel(Model):
         model, table = copy(self), self.dataset.rows.table
         if table is not None:
             table = table.set_axis(np.flatnonzero(used)).reindex(range(len(used))).set_axis(index)
-        model.dataset = replace(self.dataset, rows=Rows(index, used, labelled, table))
+        model.dataset = replace(self.dataset, rows=UserRows(index, used, labelled, table))
         model._label(self.layout, self.k_constant)
         return model
 
     def without_data(self: AnyModel) -> AnyModel:
         """Return a copy that can predict, but holds none of the rows."""
         model = copy(self)
-        model.dataset = self.dataset.emptied()
+        model.dataset, model.unrestricted = self.dataset.emptied(), None
         model._label(self.layout, self.k_constant)
         return model
 
-    def save_results(self, results: Fitted, path: str | PathLike[str]) -> None:
-        """Write a fit of this model to a file."""
-        # Loading builds models, so that module imports this one.
-        from modalnls.models.storage import save
+    def procedure(self, options: Options) -> Procedure:
+        """Return the model as estimation takes it."""
+        raise NotImplementedError
 
-        save(results, path)
+    def record(
+        self, procedure: Procedure, estimate: Estimate, known: Covariance | None = None
+    ) -> Record:
+        """Join an estimate with this model's data, and with its covariance."""
+        data, fit = self.dataset, estimate.fit
+        typical = 1.0 if data.weights is None else float(np.median(data.weights))
+        found = known or covariance(fit, procedure.options.cov_type)
+        names = self._solver_names(fit.problem.g)
+        return Record(data, self.layout, names, procedure, estimate, found, typical)
 
-    def encode(self, exog: Any) -> tuple[Floats, Rows]:
-        """Return X for the complete rows of new data, or for the model's own rows if None."""
-        data = self.dataset
-        if exog is not None:
-            return data.encoder.encode(exog)
-        return data.X, Rows(data.rows.labels, np.ones(len(data.y), dtype=bool), data.rows.labelled)
+    def results(self, record: Record) -> Fitted:
+        """Present a record."""
+        return self.results_class(self, record)
 
-    def evaluate(self, g: MeanFunction, beta: Floats, exog: Any) -> Any:
-        """Return g for each row of `exog`, with NaN for an incomplete one."""
-        X, rows = self.encode(exog)
-        values = np.full(len(rows.used), np.nan)
-        with np.errstate(all="ignore"):
-            values[rows.used] = g.value(X, beta)
-        return pd.Series(values, rows.index) if rows.labelled else values
-
-    def solver_names(self, g: MeanFunction) -> list[str]:
-        """Name the parameters of the mean function that the solver was given."""
+    def _solver_names(self, g: MeanFunction) -> list[str]:
         return self.layout.names
 
-    def sample(self, g: MeanFunction, method: Method) -> Sample:
-        """The model's rows, as estimation takes them."""
-        data = self.dataset
-        precision = np.ones(len(data.y)) if data.weights is None else np.sqrt(data.weights)
-        mass = None if isinstance(method, LeastSquares) else find_mass_point(data.y)
-        return Sample(g, data.y, data.X, precision, None, mass and mass[0])
+    def _problem(self, g: MeanFunction) -> Problem:
+        return Problem(g, Rows.of(self.dataset.y, self.dataset.X, self.dataset.weights))
+
+    def _options(self, estimator: Estimator, given: Mapping[str, Any]) -> Options:
+        """Check the arguments that every `fit` shares, which are `given` by their names."""
+        alpha = arguments.number_or(given["alpha"], "alpha", ["auto"], zero=True)
+        start = given["start_params"]
+        return Options(
+            estimator,
+            as_penalty(given["penalty"]),
+            None if isinstance(alpha, str) else alpha,
+            arguments.choice(given["criterion"], "criterion", arguments.CRITERIA),
+            arguments.flag(given.get("standardize", True), "standardize"),
+            arguments.covariance_type(given["cov_type"], given["cov_kwds"], self.dataset.rows),
+            None if start is None else self._read_start(start),
+        )
+
+    def _read_start(self, start_params: Any) -> Floats:
+        return self.layout.vector(start_params, "start_params")
+
+    def _run(self, options: Options) -> tuple[Procedure, Estimate]:
+        procedure = self.procedure(options)
+        return procedure, procedure.run()
+
+    def _fit(self, options: Options, progress: Any) -> ResultsWrapper:
+        """Estimate, and give the fit's warnings as if from the user's call."""
+        with np.errstate(all="ignore"), _stages(arguments.flag(progress, "progress")) as announce:
+            procedure, estimate = self._run(replace(options, announce=announce))
+            announce(STAGES[-1])
+            results = self.results(self.record(replace(procedure, options=options), estimate))
+        for finding in results.findings:
+            warnings.warn(finding, stacklevel=3)
+        return ResultsWrapper(results)
 
 
-def read_settings(
-    method: Method, penalty: Any, alpha: Any, criterion: Any, standardize: Any, kind: CovarianceType
-) -> Settings:
-    """Check the arguments of `fit` that steer selection."""
-    level = arguments.number_or(alpha, "alpha", ["auto"], zero=True)
-    return Settings(
-        method,
-        as_penalty(penalty),
-        None if isinstance(level, str) else level,
-        arguments.choice(criterion, "criterion", arguments.CRITERIA),
-        arguments.flag(standardize, "standardize"),
-        kind.dependence,
-        kind.dependence.codes[0] if isinstance(kind.dependence, Clusters) else None,
-    )
-
-
-def modal_method(bandwidth: Any, spread: Any) -> ModalRegression:
+def modal_estimator(bandwidth: Any, spread: Any) -> ModalRegression:
     """Check the arguments of `fit` that belong to the modal loss."""
     width = arguments.number_or(bandwidth, "bandwidth", ["auto", "mode"])
     spread = arguments.choice(spread, "spread", ["auto", "constant", "varying"])
@@ -151,24 +160,16 @@ def modal_method(bandwidth: Any, spread: Any) -> ModalRegression:
 
 
 @contextmanager
-def watched(settings: Settings, progress: Any) -> Iterator[Settings]:
-    """Silence numpy's warnings during a fit and, on request, show which stage it has reached."""
-    with np.errstate(all="ignore"):
-        if not arguments.flag(progress, "progress"):
-            yield settings
-            return
-        layout = "{desc} |{bar:20}| {elapsed}"
-        with tqdm(desc=STAGES[0], total=len(STAGES), leave=False, bar_format=layout) as bar:
+def _stages(shown: bool) -> Iterator[Callable[[str], object]]:
+    """Yield the function that shows which stage a fit has reached."""
+    if not shown:
+        yield str
+        return
+    layout = "{desc} |{bar:20}| {elapsed}"
+    with tqdm(desc=STAGES[0], total=len(STAGES), leave=False, bar_format=layout) as bar:
 
-            def announce(stage: str) -> None:
-                bar.n = STAGES.index(stage)
-                bar.set_description_str(stage)
+        def announce(stage: str) -> None:
+            bar.n = STAGES.index(stage)
+            bar.set_description_str(stage)
 
-            yield replace(settings, announce=announce)
-
-
-def hand_back(results: Fitted, stacklevel: int) -> ResultsWrapper:
-    """Give the fit's warnings, as if from the user's call, and label its arrays."""
-    for finding in results.findings:
-        warnings.warn(finding, stacklevel=stacklevel + 1)
-    return ResultsWrapper(results)
+        yield announce

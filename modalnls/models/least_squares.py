@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from modalnls.estimation.methods import LeastSquares
-from modalnls.estimation.penalties import Penalty
+from modalnls.core.losses import Loss
+from modalnls.core.penalties import Penalty
+from modalnls.estimators.least_squares import LeastSquares
 from modalnls.models.parametric import PenalizedModel
 from modalnls.results.fitted import ResultsWrapper
 
@@ -20,23 +21,22 @@ class PenalizedNLS(PenalizedModel):
         self,
         penalty: str | Penalty | None = "scad",
         *,
+        loss: Loss | None = None,
         alpha: str | float = "auto",
         criterion: str = "ebic",
         standardize: bool = True,
         start_params: Any = None,
-        cov_type: str = "HC3",
+        cov_type: Any = "HC3",
         cov_kwds: dict[str, Any] | None = None,
         progress: bool = False,
     ) -> ResultsWrapper:
-        """Fit, select and compute standard errors, as :meth:`PenalizedModalNLS.fit` does."""
+        """Fit, select and compute standard errors, as :meth:`PenalizedModalNLS.fit` does.
+
+        `loss` replaces the squared error by a :class:`Loss` of your own.
+        """
+        if not isinstance(loss, Loss | None):
+            raise TypeError(f"loss must be a Loss or None, not {loss!r}.")
         return self._fit(
-            LeastSquares(),
-            penalty,
-            alpha,
-            criterion,
-            standardize,
-            start_params,
-            cov_type,
-            cov_kwds,
+            self._options(LeastSquares() if loss is None else LeastSquares(loss), locals()),
             progress,
         )

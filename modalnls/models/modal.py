@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from modalnls.estimation.penalties import Penalty
-from modalnls.models.base import modal_method
+from modalnls.core.penalties import Penalty
+from modalnls.models.base import modal_estimator
 from modalnls.models.parametric import PenalizedModel
 from modalnls.results.fitted import ResultsWrapper
 
@@ -27,7 +27,7 @@ class PenalizedModalNLS(PenalizedModel):
         bandwidth: str | float = "auto",
         spread: str = "auto",
         start_params: Any = None,
-        cov_type: str = "HC3",
+        cov_type: Any = "HC3",
         cov_kwds: dict[str, Any] | None = None,
         progress: bool = False,
     ) -> ResultsWrapper:
@@ -52,7 +52,7 @@ class PenalizedModalNLS(PenalizedModel):
             Whether the errors' spread follows the fitted value. "auto" tests for it.
         start_params : sequence or dict, optional
             Go downhill from exactly here, with no robust search.
-        cov_type : {"HC3", "HC0", "HC1", "HC2", "nonrobust", "cluster", "HAC"}
+        cov_type : {"HC3", "HC0", "HC1", "HC2", "nonrobust", "cluster", "HAC"} or CovarianceType
             Every type uses t quantiles.
         cov_kwds : dict, optional
             For "cluster", `groups`: an array, a column's name, or two of them. For "HAC",
@@ -64,15 +64,4 @@ class PenalizedModalNLS(PenalizedModel):
         -------
         Results
         """
-        method = modal_method(bandwidth, spread)
-        return self._fit(
-            method,
-            penalty,
-            alpha,
-            criterion,
-            standardize,
-            start_params,
-            cov_type,
-            cov_kwds,
-            progress,
-        )
+        return self._fit(self._options(modal_estimator(bandwidth, spread), locals()), progress)

@@ -7,30 +7,26 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from modalnls._typing import Floats, Indices
+from modalnls._typing import Indices
+from modalnls.core.terms import Terms
 from modalnls.data.arrays import read_arrays
 from modalnls.data.dataset import Dataset
-from modalnls.data.design import Design
-from modalnls.data.formula import Arithmetic, FormulaEncoder, as_frame, read_formula
-from modalnls.data.parameters import Layout, by_name, penalized_by_default
-from modalnls.data.scope import Scope
-from modalnls.data.syntax import cut_blocks, split_formula
-from modalnls.estimation.forward import is_wide
-from modalnls.estimation.methods import Method, Start
-from modalnls.estimation.procedure import STAGES, Estimate, Settings, estimate
-from modalnls.estimation.sample import Sample
-from modalnls.estimation.start import UndefinedError
-from modalnls.estimation.terms import Terms
-from modalnls.estimation.untested import refuse_too_wide
+from modalnls.data.formula.design import Design
+from modalnls.data.formula.encoder import Arithmetic, FormulaEncoder, as_frame, read_formula
+from modalnls.data.formula.scope import Scope
+from modalnls.data.formula.syntax import cut_blocks, split_formula
+from modalnls.data.parameters import Layout, by_name
+from modalnls.estimators.base import Start
+from modalnls.estimators.procedure import Estimate, Options, Procedure
+from modalnls.estimators.start import UndefinedError
 from modalnls.exceptions import FormulaError, listing
 from modalnls.functions.base import MeanFunction, Restricted
 from modalnls.functions.index import linear
 from modalnls.functions.user import UserFunction
 from modalnls.models import assembly
-from modalnls.models.base import DataModel, formula_names, hand_back, read_settings, watched
-from modalnls.results import arguments
+from modalnls.models.base import DataModel, formula_names
 from modalnls.results.base import Results
-from modalnls.results.fitted import Record, ResultsWrapper
+from modalnls.selection.untested import refuse_too_wide
 
 AnyModel = TypeVar("AnyModel", bound="PenalizedModel")
 
@@ -67,8 +63,6 @@ class PenalizedModel(DataModel):
     """
 
     results_class: type[Results] = Results
-    #: For the model of a `refit()`, the one that it was cut from.
-    unrestricted: "PenalizedModel | None" = None
 
     def __init__(
         self,
@@ -85,14 +79,35 @@ class PenalizedModel(DataModel):
         weights: Any = None,
         missing: str = "raise",
     ) -> None:
-        from_formula = isinstance(endog, Dataset)
-        data = endog if from_formula else read_arrays(endog, exog, weights, missing)
-        function, parameters = assembly.mean_function(g, jac, start, data, from_formula)
+        data = read_arrays(endog, exog, weights, missing)
+        self._build(
+            data,
+            g,
+            jac=jac,
+            start=start,
+            bounds=bounds,
+            penalized=penalized,
+            unpenalized=unpenalized,
+            focus=focus,
+        )
+
+    def _build(
+        self,
+        data: Dataset,
+        g: Any,
+        *,
+        jac: Any = None,
+        start: Any = None,
+        bounds: Any = None,
+        penalized: Any = None,
+        unpenalized: Any = None,
+        focus: Any = None,
+    ) -> None:
+        function, parameters = assembly.mean_function(g, jac, start, data, self.formula is not None)
         layout = Layout.of(parameters, data)
         self.dataset = data
         self.limits = layout.bounds(bounds)
-        chosen = penalized_by_default(parameters, data.X)
-        self.intercepts = ~chosen & np.array([p.column is not None for p in parameters])
+        chosen = np.array([p.column is not None for p in parameters]) & ~layout.intercepts
         if penalized is not None:
             chosen = layout.mask(penalized, "penalized")
         if unpenalized is not None:
@@ -110,7 +125,7 @@ class PenalizedModel(DataModel):
             self.g: MeanFunction = assembly.checked(
                 function, data, zeros if self.hint is None else self.hint
             )
-        self._label(layout, int(self.intercepts.any()))
+        self._label(layout, int(layout.intercepts.any()))
 
     @classmethod
     def from_formula(
@@ -169,8 +184,9 @@ class PenalizedModel(DataModel):
                 scope, designs={"": Design(right, scope, getattr(g, "takes_intercept", True))}
             )
             dataset = read_formula(left, encoder, weights, missing, drop_cols)
-        model = cls(dataset, None, g, start=start, **options)
+        model = cls.__new__(cls)
         model.formula = text
+        model._build(dataset, g, start=start, **options)
         return model
 
     def restricted(self: AnyModel, kept: Indices) -> AnyModel:
@@ -178,74 +194,48 @@ class PenalizedModel(DataModel):
         model = copy(self)
         model.g = Restricted(self.g, kept, self.terms.size)
         model.unrestricted = self
-        model.terms, model.intercepts = Terms(len(kept)), self.intercepts[kept]
+        model.terms, layout = Terms(len(kept)), self.layout.restricted(kept)
         model.limits = self.limits and (self.limits[0][kept], self.limits[1][kept])
         model.hint = None if self.hint is None else self.hint[kept]
-        model._label(self.layout.restricted(kept), int(model.intercepts.any()))
-        return model
-
-    def without_data(self: AnyModel) -> AnyModel:
-        """Return a copy that can predict, but holds none of the rows."""
-        model = DataModel.without_data(self)
-        model.unrestricted = None
+        model._label(layout, int(layout.intercepts.any()))
         return model
 
     def predict(self, params: Any, exog: Any = None) -> Any:
         """Return g at `params` for `exog`, or for the rows that were fitted."""
-        return self.evaluate(self.g, self.layout.vector(params, "params"), exog)
+        return self.dataset.evaluate(self.g, self.layout.vector(params, "params"), exog)
 
-    def problem(self, method: Method, exact: Floats | None = None) -> tuple[Sample, Terms, Start]:
-        """The model as estimation takes it."""
-        sample = replace(self.sample(self.g, method), bounds=self.limits)
-        return sample, self.terms, Start(self.hint, exact, list(self.dataset.levels.values()))
+    def procedure(self, options: Options) -> Procedure:
+        levels = list(self.dataset.levels.values())
+        start = Start(self.terms.size, self.hint, options.start_params, levels)
+        return Procedure(
+            replace(self._problem(self.g), bounds=self.limits), self.terms, start, options
+        )
 
-    def _fit(
-        self,
-        method: Method,
-        penalty: Any,
-        alpha: Any,
-        criterion: Any,
-        standardize: Any,
-        start_params: Any,
-        cov_type: Any,
-        cov_kwds: Any,
-        progress: Any,
-    ) -> ResultsWrapper:
-        kind = arguments.covariance_type(cov_type, cov_kwds, self.dataset.rows)
-        settings = read_settings(method, penalty, alpha, criterion, standardize, kind)
-        exact = None if start_params is None else self.layout.vector(start_params, "start_params")
-        with watched(settings, progress) as running:
-            found = self._estimate(exact, running)
-            running.announce(STAGES[-1])
-            record = Record.of(found, settings, kind, exact)
-        return hand_back(self.results_class(self, record), 3)
-
-    def _estimate(self, exact: Floats | None, settings: Settings) -> Estimate:
-        data, (sample, terms, start) = self.dataset, self.problem(settings.method, exact)
-        if len(sample) > terms.size:
-            for block in self.g.linear_blocks():
-                assembly.refuse_collinear(data.X[:, block], data.columns[block])
-        elif settings.penalty is None or not is_wide(len(sample), terms):
-            raise ValueError(f"Too few rows: {len(sample)} are left for {terms.size} parameters.")
-        if settings.alpha is None and len(sample) <= terms.size + 1:
-            refuse_too_wide(len(sample), terms)
+    def _run(self, options: Options) -> tuple[Procedure, Estimate]:
+        data, procedure = self.dataset, self.procedure(options)
+        n, terms = len(data.y), procedure.terms
+        if not procedure.is_feasible():
+            raise ValueError(f"Too few rows: {n} are left for {terms.size} parameters.")
+        for block in self.g.linear_blocks() if n > terms.size else []:
+            assembly.refuse_collinear(data.X[:, block], data.columns[block])
+        if options.alpha is None and n <= terms.size + 1:
+            refuse_too_wide(n, terms)
         try:
-            result = estimate(sample, terms, start, settings)
+            result = procedure.run()
         except UndefinedError:
-            raise self._undefined(sample, start, terms.size) from None
+            raise self._undefined(procedure) from None
         if isinstance(self.g, UserFunction):
             full = result.pilot or result.fit
             if (verified := self.g.verified(data.X, full.beta[: self.terms.size])) is not self.g:
                 self.g = verified
-                return self._estimate(exact, settings)
-            assembly.refuse_unused(sample.g, data.X, full, self.layout.names)
-        return result
+                return self._run(options)
+            assembly.refuse_unused(procedure.problem.g, data.X, full, self.layout.names)
+        return procedure, result
 
-    def _undefined(self, sample: Sample, start: Start, size: int) -> ValueError:
-        beta = start.exact
-        if beta is None:
-            beta = start.guesses(sample, np.arange(size), size)[0]
-        value, jacobian = sample.g.linearize(sample.X, sample.clip(beta), np.arange(len(beta)))
+    def _undefined(self, procedure: Procedure) -> ValueError:
+        problem, start, every = procedure.problem, procedure.start, np.arange(procedure.terms.size)
+        beta = start.guesses(problem, every)[0] if start.exact is None else start.exact
+        value, jacobian = problem.g.linearize(self.dataset.X, problem.clip(beta), every)
         worst = np.abs(np.column_stack([value, jacobian])).max(axis=1)
         where = self.dataset.rows.describe(int(np.nan_to_num(worst, nan=np.inf).argmax()))
         values = listing(f"{name}={b:g}" for name, b in zip(self.layout.names, beta, strict=False))

@@ -7,20 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from modalnls._typing import Floats
+from modalnls.core.algebra import factorize
+from modalnls.core.penalties import Penalty
 from modalnls.data.parameters import finite_numbers
-from modalnls.estimation.methods import Method, Start
-from modalnls.estimation.penalties import Penalty
-from modalnls.estimation.quantiles import CompositeQuantiles
-from modalnls.estimation.sample import Sample
-from modalnls.estimation.start import search_rows
-from modalnls.estimation.terms import Terms
-from modalnls.functions.base import MeanFunction, Shifted
+from modalnls.estimators.procedure import Options, Procedure
+from modalnls.estimators.quantiles.estimator import CompositeQuantiles
+from modalnls.estimators.start import search_rows
+from modalnls.functions.base import MeanFunction, Parameter, Shifted
 from modalnls.functions.user import nudge
-from modalnls.inference.sandwich import factorize
 from modalnls.models.parametric import PenalizedModel
-from modalnls.results import arguments
-from modalnls.results.fitted import ResultsWrapper
+from modalnls.postfit import arguments
+from modalnls.postfit.record import Record
+from modalnls.results.fitted import Fitted, ResultsWrapper
 from modalnls.results.quantiles import QuantileResults
 
 MAX_QUANTILES = 99
@@ -48,7 +46,7 @@ class PenalizedCQR(PenalizedModel):
         criterion: str = "ebic",
         standardize: bool = True,
         start_params: Any = None,
-        cov_type: str = "HC3",
+        cov_type: Any = "HC3",
         cov_kwds: dict[str, Any] | None = None,
         progress: bool = False,
     ) -> ResultsWrapper:
@@ -68,21 +66,14 @@ class PenalizedCQR(PenalizedModel):
         -------
         QuantileResults
         """
-        method = _read_method(quantiles, quantile_weights)
+        estimator = _read_estimator(quantiles, quantile_weights)
+        options = self._options(estimator, locals())
         with np.errstate(all="ignore"):
-            method = replace(
-                method, adds_constant=len(method.levels) > 1 and not self._has_constant(method)
+            adds = len(estimator.quantiles) > 1 and not _has_constant(
+                self.procedure(options), self.parameters
             )
         return self._fit(
-            method,
-            penalty,
-            alpha,
-            criterion,
-            standardize,
-            start_params,
-            cov_type,
-            cov_kwds,
-            progress,
+            replace(options, estimator=replace(estimator, adds_constant=adds)), progress
         )
 
     def predict(self, params: Any, exog: Any = None) -> Any:
@@ -95,42 +86,46 @@ class PenalizedCQR(PenalizedModel):
         key = self.layout.vector(params, "params").tobytes()
         return super().predict(params, exog) + self._constants.get(key, latest)
 
-    def remember(self, params: Floats, constant: float) -> None:
-        """Note the constant that a fit added to g."""
-        key = params.tobytes()
+    def results(self, record: Record) -> Fitted:
+        params, added = np.split(record.fit.beta, [self.terms.size])
         # A new dict, since the copies made by `refit` and `remove_data` share the old one.
-        self._constants = {k: v for k, v in self._constants.items() if k != key} | {key: constant}
+        others = {key: value for key, value in self._constants.items() if key != params.tobytes()}
+        self._constants = others | {params.tobytes(): float(added.sum())}
+        return super().results(record)
 
-    def _has_constant(self, method: Method) -> bool:
-        """Say whether g's own parameters can shift it by a constant."""
-        sample, terms, start = self.problem(method)
-        every = np.arange(terms.size)
-        few = sample.thinned(search_rows(terms.size))
-        beta = nudge(few.columns(), start.guesses(few, every, terms.size)[0], self.parameters)
-        # With more columns than rows they span everything, and only the fixed ones count.
-        free = every if len(few) > terms.size + 1 else terms.free(frozenset())
-        jacobian = np.nan_to_num(self.g.linearize(few.columns(), beta, free)[1], posinf=0, neginf=0)
-        return bool(factorize(np.column_stack([jacobian, np.ones(len(few))]))[2][-1])
-
-    def problem(self, method: Method, exact: Floats | None = None) -> tuple[Sample, Terms, Start]:
-        """The model as estimation takes it, with any added constant after g's parameters."""
-        sample, terms, start = super().problem(method, exact)
-        if not getattr(method, "adds_constant", False):
-            return sample, terms, start
+    def procedure(self, options: Options) -> Procedure:
+        """Any added constant comes after g's parameters."""
+        plain, size = super().procedure(options), self.terms.size
+        assert isinstance(options.estimator, CompositeQuantiles)
+        if not options.estimator.adds_constant:
+            return plain
         bounds = self.limits and (np.r_[self.limits[0], -np.inf], np.r_[self.limits[1], np.inf])
-        hint, exact = (None if beta is None else np.r_[beta, 0.0] for beta in (start.hint, exact))
-        return (
-            replace(sample, g=Shifted(self.g, terms.size), bounds=bounds),
-            replace(terms, size=terms.size + 1),
-            replace(start, hint=hint, exact=exact),
+        hint, exact = (b if b is None else np.r_[b, 0.0] for b in (self.hint, options.start_params))
+        return Procedure(
+            replace(plain.problem, g=Shifted(self.g, size), bounds=bounds),
+            replace(self.terms, size=size + 1),
+            replace(plain.start, size=size + 1, hint=hint, exact=exact),
+            options,
+            hidden=1,
         )
 
-    def solver_names(self, g: MeanFunction) -> list[str]:
-        """Name the parameters of the mean function that the solver was given."""
+    def _solver_names(self, g: MeanFunction) -> list[str]:
         return self.layout.names + ["the intercepts"] * isinstance(g, Shifted)
 
 
-def _read_method(quantiles: Any, weights: Any) -> CompositeQuantiles:
+def _has_constant(procedure: Procedure, parameters: list[Parameter]) -> bool:
+    """Say whether g's own parameters can shift it by a constant."""
+    terms, every = procedure.terms, np.arange(procedure.terms.size)
+    few = procedure.problem.thinned(search_rows(terms.size))
+    X = few.rows.columns()
+    beta = nudge(X, procedure.start.guesses(few, every)[0], parameters)
+    # With more columns than rows they span everything, and only the fixed ones count.
+    free = every if len(few) > terms.size + 1 else terms.free(frozenset())
+    jacobian = np.nan_to_num(few.g.linearize(X, beta, free)[1], posinf=0, neginf=0)
+    return bool(factorize(np.column_stack([jacobian, np.ones(len(few))]))[2][-1])
+
+
+def _read_estimator(quantiles: Any, weights: Any) -> CompositeQuantiles:
     if isinstance(quantiles, Integral):
         count = arguments.count(quantiles, "quantiles", 1)
         quantiles = np.arange(1, min(count, MAX_QUANTILES + 1) + 1) / (count + 1)

@@ -8,30 +8,25 @@ import numpy as np
 import pandas as pd
 
 from modalnls._typing import Floats
+from modalnls.core.penalties import PENALTIES, Penalty
+from modalnls.core.terms import Terms
 from modalnls.data.dataset import constant_columns
-from modalnls.data.formula import as_frame
+from modalnls.data.formula.encoder import as_frame
+from modalnls.data.formula.scope import Scope
 from modalnls.data.parameters import Layout
-from modalnls.data.scope import Scope
 from modalnls.data.tables import as_pandas
 from modalnls.data.two_part import Part, TwoParts, from_arrays, from_formulas, join_new
-from modalnls.estimation.methods import LeastSquares, Method, Start
-from modalnls.estimation.penalties import PENALTIES, Penalty
-from modalnls.estimation.sample import Sample
-from modalnls.estimation.single_index import Structure, fit_index
+from modalnls.estimators.base import Estimator, Start
+from modalnls.estimators.least_squares import LeastSquares
+from modalnls.estimators.procedure import Options, Procedure
+from modalnls.estimators.single_index.procedure import IndexProcedure, Structure
 from modalnls.exceptions import IdentificationError, listing
 from modalnls.functions.base import MeanFunction, Parameter
 from modalnls.functions.index import linear
 from modalnls.models import assembly
-from modalnls.models.base import (
-    DataModel,
-    formula_names,
-    hand_back,
-    modal_method,
-    read_settings,
-    watched,
-)
-from modalnls.results import arguments
-from modalnls.results.fitted import Record, ResultsWrapper
+from modalnls.models.base import DataModel, formula_names, modal_estimator
+from modalnls.postfit import arguments
+from modalnls.results.fitted import ResultsWrapper
 from modalnls.results.single_index import IndexResults
 
 MAX_KNOTS = 50
@@ -73,10 +68,10 @@ class PenalizedSIVC(DataModel):
         weights: Any = None,
         missing: str = "raise",
     ) -> None:
-        ready = isinstance(endog, TwoParts)
-        self.dataset, self.index, self.varying = (
-            endog if ready else from_arrays(endog, index, varying, weights, missing)
-        )
+        self._build(from_arrays(endog, index, varying, weights, missing))
+
+    def _build(self, parts: TwoParts) -> None:
+        self.dataset, self.index, self.varying = parts
         constant = constant_columns(self.dataset.X)
         if (fixed := np.array(self.index.names)[constant[self.index.columns]]).size:
             raise IdentificationError(f"The index column {listing(fixed)} is constant. Remove it.")
@@ -122,7 +117,8 @@ class PenalizedSIVC(DataModel):
             As in :meth:`PenalizedModalNLS.from_formula`.
         """
         scope = Scope(as_frame(data, subset), formula_names(namespace, eval_env))
-        model = cls(from_formulas(formula, index, scope, weights, missing, drop_cols), None)
+        model = cls.__new__(cls)
+        model._build(from_formulas(formula, index, scope, weights, missing, drop_cols))
         model.formula, model.index_formula = formula, index
         return model
 
@@ -137,7 +133,7 @@ class PenalizedSIVC(DataModel):
         bandwidth: str | float = "auto",
         spread: str = "auto",
         start_params: Any = None,
-        cov_type: str = "HC3",
+        cov_type: Any = "HC3",
         cov_kwds: dict[str, Any] | None = None,
         progress: bool = False,
     ) -> ResultsWrapper:
@@ -164,33 +160,26 @@ class PenalizedSIVC(DataModel):
             or (isinstance(loss, str) and loss in PENALTIES)
         ):
             raise ValueError(f"The first argument of this fit is the loss. Write penalty={loss!r}.")
-        method: Method = modal_method(bandwidth, spread)
+        estimator: Estimator = modal_estimator(bandwidth, spread)
         if arguments.choice(loss, "loss", ["modal", "ls"]) == "ls":
-            if method != modal_method("auto", "auto"):
+            if estimator != modal_estimator("auto", "auto"):
                 raise ValueError('bandwidth and spread belong to loss="modal".')
-            method = LeastSquares()
-        kind = arguments.covariance_type(cov_type, cov_kwds, self.dataset.rows)
-        settings = read_settings(method, penalty, alpha, criterion, True, kind)
-        count = (
-            None
-            if isinstance(knots, str) and knots == "auto"
-            else arguments.count(knots, "knots", 0)
-        )
-        if count is not None and count > MAX_KNOTS:
-            raise ValueError(f"knots is {count}; the limit is {MAX_KNOTS}.")
-        direction = None
-        if start_params is not None:
-            direction = self.layout.vector(
-                start_params, "start_params", np.zeros(len(self.index.names))
-            )
-            if not direction.any():
-                raise ValueError("start_params must be a direction, not all zeros.")
-        sample, start = self.problem(method, direction)
+            estimator = LeastSquares()
+        options = self._options(estimator, locals())
+        if not (isinstance(knots, str) and knots == "auto"):
+            if (count := arguments.count(knots, "knots", 0)) > MAX_KNOTS:
+                raise ValueError(f"knots is {count}; the limit is {MAX_KNOTS}.")
+            options = replace(options, knots=count)
         self._check_rank()
-        with watched(settings, progress) as running:
-            found = fit_index(sample, replace(self.structure, knots=count), start, running)
-        record = Record.of(found.estimate, settings, kind, direction)
-        return hand_back(IndexResults(self, replace(record, doubts=found.doubts, knots=count)), 2)
+        return self._fit(options, progress)
+
+    def _read_start(self, start_params: Any) -> Floats:
+        direction = self.layout.vector(
+            start_params, "start_params", np.zeros(len(self.index.names))
+        )
+        if not direction.any():
+            raise ValueError("start_params must be a direction, not all zeros.")
+        return direction
 
     def _check_rank(self) -> None:
         data, needed = self.dataset, len(self.index.names) + len(self.varying.names) + 10
@@ -202,14 +191,14 @@ class PenalizedSIVC(DataModel):
         x = data.X[:, self.index.columns]
         assembly.refuse_collinear(x - x.mean(axis=0), self.index.names)
 
-    def problem(self, method: Method, direction: Floats | None = None) -> tuple[Sample, Start]:
-        """The model as estimation takes it. The spline's mean function is chosen there."""
-        return self.sample(linear, method), Start(
-            None, direction, list(self.dataset.levels.values())
+    def procedure(self, options: Options) -> Procedure:
+        """The splines, and with them the parameters and terms, are chosen as it runs."""
+        start = Start(0, factor_levels=list(self.dataset.levels.values()))
+        return IndexProcedure(
+            self._problem(linear), Terms(0), start, options, structure=self.structure
         )
 
-    def solver_names(self, g: MeanFunction) -> list[str]:
-        """Name the parameters of the mean function that the solver was given."""
+    def _solver_names(self, g: MeanFunction) -> list[str]:
         names = dict(zip(self.varying.columns, self.varying.names, strict=True))
         names |= dict(zip(self.index.columns, self.index.names, strict=True))
         columns = [names.get(j, "") for j in range(self.dataset.X.shape[1])]

@@ -2,20 +2,16 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from modalnls._typing import Floats
-from modalnls.estimation.parallel import run_tasks
 from modalnls.exceptions import ConvergenceWarning
-from modalnls.inference.dependence import Autocorrelation, Clusters
-from modalnls.inference.resampling import Plan
+from modalnls.postfit.reported import Reported
+from modalnls.postfit.resampling import Replicate
 from modalnls.results.render import Summary, Table, check_level, number
-
-if TYPE_CHECKING:
-    from modalnls.results.fitted import Fitted
 
 
 @dataclass(frozen=True)
@@ -79,32 +75,18 @@ class Bootstrap:
         return Summary([Table(rows)], [f"{note}; {self.n_failed} more failed."])
 
 
-def bootstrap(
-    results: "Fitted",
-    reps: int,
-    seed: Any,
-    n_jobs: int | None,
-    scheme: Clusters | Autocorrelation | None,
-    progress: bool,
+def tabulate(
+    done: dict[int, Replicate], reps: int, reported: Reported, selectable: list[str], unit: str
 ) -> Bootstrap:
-    """Run the replicates; see `Results.bootstrap`."""
-    model, plan = results.model, Plan(results.estimator(), scheme)
-    if isinstance(seed, np.random.Generator):
-        seed = seed.integers(2**63)
-    seeds = np.random.SeedSequence(seed).spawn(reps)
-    outcomes = run_tasks(Plan.replicate, plan, seeds, n_jobs, "bootstrap" if progress else None)
-    done = {rep: outcome for rep, outcome in enumerate(outcomes) if outcome is not None}
+    """Label the replicates that succeeded, of `reps` that were tried."""
     if len(done) < 2:
         raise ValueError(f"{reps - len(done)} of {reps} bootstrap replicates failed to converge.")
     if len(done) < reps:
         message = f"{reps - len(done)} of {reps} bootstrap replicates failed, and are left out."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
     params, kept = (np.array(part) for part in zip(*done.values(), strict=True))
-    size, functions = len(results.names), getattr(results, "function_names", [])
-    draws = pd.DataFrame(params[:, :size], list(done), results.names)
-    selections = pd.DataFrame(
-        kept[:, : size + len(functions)], list(done), [*results.names, *functions]
+    draws, selections = (
+        pd.DataFrame(params, list(done), reported.names),
+        pd.DataFrame(kept, list(done), selectable),
     )
-    unit = "rows" if scheme is None else "clusters" if isinstance(scheme, Clusters) else "blocks"
-    labelled = model.dataset.rows.labelled
-    return Bootstrap(draws, selections, results.params, reps - len(done), unit, labelled)
+    return Bootstrap(draws, selections, reported.params, reps - len(done), unit, reported.labelled)

@@ -1,7 +1,7 @@
 """Named estimates with a covariance: errors, intervals and tests."""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,24 +9,12 @@ from scipy import stats
 from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.stats import contrast
 
-from modalnls._typing import Floats, Mask
+from modalnls._typing import Floats
 from modalnls.data.parameters import Layout
+from modalnls.postfit.reported import Reported
 from modalnls.results import hypotheses
 from modalnls.results.contrasts import ContrastResults, MultiCompResult, WaldTestResults
 from modalnls.results.render import check_level
-
-UNSEEN = "rests on a single cluster or row, so this covariance gives it no standard error"
-
-
-class Reported(NamedTuple):
-    """Estimates whose covariance is `root @ root.T`. `fixed` marks others that have no error."""
-
-    params: Floats
-    root: Floats
-    df: float
-    selected: Mask
-    unidentified: Mask
-    fixed: dict[str, Mask]
 
 
 class Estimates(LikelihoodModelResults):
@@ -41,34 +29,26 @@ class Estimates(LikelihoodModelResults):
     """
 
     def __init__(self, model: Any, reported: Reported) -> None:
-        params, root, df, selected, unidentified, fixed = reported
-        super().__init__(model, params, use_t=True)
+        super().__init__(model, reported.params, use_t=True)
+        self.reported, self.names, self.selected = reported, reported.names, reported.selected
         self.layout: Layout = model.layout
-        self.names, self.root, self.df_resid_inference = self.layout.names, root, df
-        self.selected, self.unidentified = selected, unidentified
-        #: Why some parameters have no standard error, in words that follow their names.
-        self.untestable = {
-            "was dropped by selection. To test it, name it in focus=[...]": ~selected,
-            **fixed,
-            "is not identified": unidentified,
-        }
-        self.testable = ~np.any(list(self.untestable.values()), axis=0)
+        self.df_resid_inference = reported.df
 
     @cached_property
     def matrix(self) -> Floats:
         """The covariance, with finite entries even where parameters are not identified."""
-        return self.root @ self.root.T
+        return self.reported.root @ self.reported.root.T
 
     @cached_property
     def cov_params_default(self) -> Floats:
         """What `cov_params` returns: zeros where dropped, and NaN where unknown."""
-        unknown = np.outer(self.unidentified | self.untestable[UNSEEN], self.selected)
+        unknown = np.outer(self.reported.unidentified | self.reported.unseen, self.selected)
         return np.where(unknown | unknown.T, np.nan, self.matrix)
 
     @cached_property
     def bse(self) -> Floats:
         """Standard errors; NaN where a parameter is dropped, on a bound or not identified."""
-        return np.where(self.testable, np.hypot.reduce(self.root, axis=1, initial=0.0), np.nan)
+        return self.reported.errors
 
     @cached_property
     def tvalues(self) -> Floats:
@@ -152,4 +132,8 @@ class Estimates(LikelihoodModelResults):
         ContrastResults
             As from `t_test`, with `effect`, `sd`, `conf_int()` and `summary()`.
         """
-        return hypotheses.delta(self, function)
+        labels, effect, sd = self.reported.delta(function)
+        with np.errstate(all="ignore"):
+            test = ContrastResults(effect=effect, t=effect / sd, sd=sd, df_denom=self.reported.df)
+        test.c_names = labels
+        return test

@@ -2,10 +2,10 @@
 
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -13,17 +13,18 @@ from statsmodels.base import wrapper
 from statsmodels.base.model import LikelihoodResultsWrapper
 
 from modalnls._typing import Floats
-from modalnls.estimation.losses import Modal, Squared
-from modalnls.estimation.procedure import Estimate, Penalized, Settings, Trace
-from modalnls.estimation.scale import OUTLIER_CUTOFF, robust_scale
+from modalnls.estimators.procedure import Penalized, Trace
 from modalnls.exceptions import ModalNLSWarning
-from modalnls.inference.resampling import Estimator
-from modalnls.inference.sandwich import Covariance, CovarianceType, covariance
-from modalnls.results import arguments, plots, stargazer
-from modalnls.results.bootstrap import Bootstrap, bootstrap
-from modalnls.results.diagnosis import is_exact
-from modalnls.results.estimates import Estimates, Reported
-from modalnls.results.margins import MarginalEffects, marginal_effects
+from modalnls.postfit import arguments
+from modalnls.postfit.diagnosis import diagnose
+from modalnls.postfit.margins import marginal_effects
+from modalnls.postfit.record import Record
+from modalnls.postfit.reported import Reported
+from modalnls.postfit.resampling import replicates
+from modalnls.results import plots, stargazer
+from modalnls.results.bootstrap import Bootstrap, tabulate
+from modalnls.results.estimates import Estimates
+from modalnls.results.margins import MarginalEffects
 from modalnls.results.render import Summary
 from modalnls.results.summary import Report, summarize, warning_notes
 
@@ -32,38 +33,6 @@ if TYPE_CHECKING:
 
 # How a note names a row or a cluster: by the label's repr.
 _QUOTES_LABEL = re.compile(r"""\b(row|cluster)s? (['"\d-]|[\w.]*\()""")
-
-
-@dataclass(frozen=True)
-class Record:
-    """One call of `fit`: what was asked, and what came of it."""
-
-    estimate: Estimate
-    settings: Settings
-    kind: CovarianceType
-    covariance: Covariance
-    start_params: Floats | None = None
-    #: For a single index: the knots that were asked for, and the doubts about its direction.
-    knots: int | None = None
-    doubts: tuple[str, ...] = ()
-
-    def with_covariance(self, kind: CovarianceType) -> "Record":
-        """Return the same estimate with another covariance."""
-        return replace(
-            self, kind=kind, covariance=self.of(self.estimate, self.settings, kind).covariance
-        )
-
-    @classmethod
-    def of(
-        cls,
-        estimate: Estimate,
-        settings: Settings,
-        kind: CovarianceType,
-        start_params: Floats | None = None,
-    ) -> "Record":
-        """Compute the covariance."""
-        with np.errstate(all="ignore"):
-            return cls(estimate, settings, kind, covariance(estimate.fit, kind), start_params)
 
 
 class Fitted(Estimates, ABC):
@@ -94,42 +63,35 @@ class Fitted(Estimates, ABC):
     """
 
     model: Any
+    _storage: ClassVar[tuple[Callable[..., None], Callable[..., Any]]]
 
     def __init__(self, model: Any, record: Record) -> None:
-        self.model = model
-        super().__init__(model, self._reported(record))
-        self.record, self.estimate, self.settings = record, record.estimate, record.settings
-        self.kind, self.covariance, self.cov_type = record.kind, record.covariance, record.kind.name
-        self.fit = fit = record.estimate.fit
-        self.exact, self.was_penalized = is_exact(fit), self.estimate.trace is not None
-        self.alpha, self.scale = self.estimate.alpha, fit.scale
-        self.bandwidth = fit.loss.bandwidth if isinstance(fit.loss, Modal) else np.inf
-        self.converged = bool(fit.solution.converged)
-        self.nobs = len(fit.sample)
-        precision = model.dataset.weights
-        self.typical_weight = 1.0 if precision is None else float(np.median(precision))
-        self.df_resid = self.nobs - len(fit.free)
-        self.df_model = len(fit.free) - self.model.k_constant
+        super().__init__(model, Reported.of(record))
+        fit, estimator, self.record = record.fit, record.estimator, record
+        self.exact, self.was_penalized = estimator.is_exact(fit), record.estimate.trace is not None
+        self.alpha, self.scale, self.bandwidth = (
+            record.estimate.alpha,
+            fit.scale,
+            estimator.bandwidth(fit),
+        )
+        self.cov_type, self.converged = record.options.cov_type.name, bool(fit.solution.converged)
+        self.nobs, self.typical_weight = len(fit.problem), record.typical_weight
+        self.df_resid, self.df_model = self.nobs - len(fit.free), len(fit.free) - model.k_constant
         with np.errstate(all="ignore"):
-            self._describe_rows()
+            self.fittedvalues, self.resid = fit.fitted.copy(), record.data.y - fit.fitted
+            self.weights, self.outliers = fit.weights.copy(), record.outliers.copy()
+            self.objective = estimator.objective(fit)
 
-    def _describe_rows(self) -> None:
-        fit = self.fit
-        self.fittedvalues = fit.sample.fitted(fit.beta).copy()
-        self.resid = fit.sample.y - self.fittedvalues
-        residuals = np.nan_to_num(self.resid * fit.sample.precision, nan=np.inf)
-        terms = fit.loss.terms(residuals)
-        self.objective, self.weights = fit.loss.total(residuals), terms.weight * fit.kept
-        scale = fit.scale
-        if isinstance(fit.loss, Squared):
-            scale = robust_scale(fit.sample, residuals, len(fit.free))
-        self.outliers = np.abs(fit.loss.centred(residuals)) > OUTLIER_CUTOFF * scale
+    @classmethod
+    def use_storage(cls, save: Callable[..., None], load: Callable[..., Any]) -> None:
+        """Hand over the functions that write and read files, which live in a higher layer."""
+        cls._storage = save, load
 
     @cached_property
     def findings(self) -> list[ModalNLSWarning]:
         """The warnings that the fit gave."""
         with np.errstate(all="ignore"):
-            return self._diagnose()
+            return diagnose(self.record, self._own_findings())
 
     @cached_property
     def report(self) -> Report:
@@ -138,18 +100,19 @@ class Fitted(Estimates, ABC):
             return self._report()
 
     @abstractmethod
-    def _reported(self, record: Record) -> Reported:
-        """Go from the solver's parameters to those that the user sees."""
-
-    @abstractmethod
-    def _diagnose(self) -> list[ModalNLSWarning]: ...
+    def _own_findings(self) -> Iterable[ModalNLSWarning]: ...
 
     @abstractmethod
     def _report(self) -> Report: ...
 
-    @abstractmethod
-    def estimator(self) -> Estimator:
-        """What the bootstrap repeats."""
+    @property
+    def params_penalized(self) -> Floats:
+        """The penalized solution at `alpha`. With a numeric `alpha` it is `params`."""
+        return self.record.parameters.values(self.penalized.beta)
+
+    @property
+    def _selectable(self) -> list[str]:
+        return self.names
 
     def wrapped(self) -> Any:
         """Return these results with pandas labels, as `fit` does."""
@@ -170,17 +133,16 @@ class Fitted(Estimates, ABC):
     @cached_property
     def trace(self) -> Trace:
         """The path as arrays; without a penalty, the one fit."""
-        if self.estimate.trace is not None:
-            return self.estimate.trace()
-        return Trace(
-            np.zeros(1), self.fit.beta[None], np.full(1, np.nan), np.array([self.converged])
-        )
+        if (trace := self.record.estimate.trace) is not None:
+            return trace()
+        beta = self.record.fit.beta
+        return Trace(np.zeros(1), beta[None], np.full(1, np.nan), np.array([self.converged]))
 
     @cached_property
     def penalized(self) -> Penalized:
         """The penalized solution at `alpha`, in the solver's parameters."""
-        solve = self.estimate.penalized
-        return Penalized(self.fit.beta) if solve is None else solve()
+        solve = self.record.estimate.penalized
+        return Penalized(self.record.fit.beta) if solve is None else solve()
 
     @property
     def path(self) -> pd.DataFrame:
@@ -191,7 +153,7 @@ class Fitted(Estimates, ABC):
         return pd.DataFrame(columns)
 
     def get_robustcov_results(
-        self, cov_type: str = "HC1", use_t: bool | None = None, **cov_kwds: Any
+        self, cov_type: Any = "HC1", use_t: bool | None = None, **cov_kwds: Any
     ) -> Any:
         """Return the same estimate with another covariance type.
 
@@ -201,7 +163,7 @@ class Fitted(Estimates, ABC):
         if use_t is False:
             raise ValueError("use_t=False is not supported: every covariance uses t quantiles.")
         kind = arguments.covariance_type(cov_type, cov_kwds, self.model.dataset.rows)
-        return type(self)(self.model, self.record.with_covariance(kind)).wrapped()
+        return self.model.results(self.record.with_covariance(kind)).wrapped()
 
     def get_margeff(
         self,
@@ -228,7 +190,9 @@ class Fitted(Estimates, ABC):
             Whether numeric variables that are 0 or 1 get a discrete change too.
         """
         self._require_data()
-        return marginal_effects(self, at, method, atexog, dummy)
+        with np.errstate(all="ignore"):
+            effects = marginal_effects(self.record, at, method, atexog, dummy)
+        return MarginalEffects(*effects, self.df_resid_inference, method)
 
     def bootstrap(
         self,
@@ -256,10 +220,14 @@ class Fitted(Estimates, ABC):
             Whether to show a progress bar.
         """
         self._require_data()
-        scheme = self.kind.dependence
-        if groups is not None:
-            scheme = arguments.read_clusters(groups, self.model.dataset.rows)
-        return bootstrap(self, arguments.count(reps, "reps", 2), seed, n_jobs, scheme, progress)
+        record, reps = self.record, arguments.count(reps, "reps", 2)
+        kind = (
+            record.options.cov_type
+            if groups is None
+            else arguments.read_clusters(groups, record.data.rows)
+        )
+        done = replicates(record, kind, reps, seed, n_jobs, progress)
+        return tabulate(done, reps, self.reported, self._selectable, kind.resampled_unit)
 
     def plot_fit(self, x: str | None = None, alpha: float = 0.05) -> "Figure":
         """Plot the data and the fit with its bands, marking the outliers.
@@ -280,15 +248,12 @@ class Fitted(Estimates, ABC):
     def save(self, path: str | PathLike[str]) -> None:
         """Write the fit, and the columns that it used, to a file for :func:`modalnls.load`."""
         self._require_data()
-        self.model.save_results(self, path)
+        self._storage[0](self, path)
 
     @classmethod
     def load(cls, path: str | PathLike[str], *args: Any, **options: Any) -> "ResultsWrapper":
         """Read a file that `save` wrote; the same as :func:`modalnls.load`."""
-        # Loading builds results, so that module imports this one.
-        from modalnls.models.storage import load
-
-        return load(path, *args, **options)
+        return cls._storage[1](path, *args, **options)
 
     def _forget_labels(self) -> None:
         """Reduce each warning to what its class means, since any may quote rows or clusters."""
@@ -308,26 +273,12 @@ class Fitted(Estimates, ABC):
         for name in ("trace", "penalized"):
             getattr(self, name)
         self._forget_labels()
-        self.model = self.model.without_data()
-        nothing, nobody = np.zeros(0), np.zeros(0, dtype=bool)
-        sample = replace(self.fit.sample, y=nothing, X=self.model.dataset.X, precision=nothing)
-        self.fit = replace(self.fit, sample=sample, kept=nobody, suspects=None)
-        self.estimate = replace(self.estimate, fit=self.fit, trace=None, penalized=None, pilot=None)
-        self.settings = replace(self.settings, dependence=None, units=None)
-        self.kind, self.covariance = (
-            CovarianceType(self.cov_type),
-            replace(self.covariance, leverage=nothing),
-        )
-        self.record = Record(self.estimate, self.settings, self.kind, self.covariance)
-        self.fittedvalues, self.resid, self.weights, self.outliers = (
-            nothing,
-            nothing,
-            nothing,
-            nobody,
-        )
+        self.model, self.record = self.model.without_data(), self.record.without_rows()
+        self.fittedvalues = self.resid = self.weights = np.zeros(0)
+        self.outliers = np.zeros(0, dtype=bool)
 
     def _require_data(self) -> None:
-        if not len(self.fit.sample):
+        if not len(self.record.data.y):
             raise ValueError("This needs the rows, which remove_data() has let go.")
 
 

@@ -1,20 +1,17 @@
 """Plots of a fit. They need matplotlib, which is an optional dependency."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from modalnls._typing import Floats
-from modalnls.data.columns import as_numbers
-from modalnls.estimation.bandwidth import MULTIPLES, corrected_residuals, relative_variance
-from modalnls.estimation.losses import Modal
-from modalnls.estimation.moments import Moments
-from modalnls.estimation.scale import OUTLIER_CUTOFF
+from modalnls.data.columns import as_numbers, holds_times
+from modalnls.estimators.base import TuningCurve
+from modalnls.estimators.scale import OUTLIER_CUTOFF
 from modalnls.exceptions import unknown
-from modalnls.results.effects import holds_times
-from modalnls.results.prediction import error_variance, predict
+from modalnls.postfit.prediction import error_variance, predict
+from modalnls.postfit.sensitivity import standardized_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -57,12 +54,8 @@ def plot_path(results: "Fitted") -> "Figure":
     figure, (top, bottom) = subplots(2, 1, (7.5, 5.5), sharex=True, height_ratios=[3, 1.2])
     penalized = np.flatnonzero(results.model.terms.owner >= 0)
     # In the user's units one large coefficient would flatten the rest.
-    fit = results.fit
-    effects = params[:, penalized]
-    if results.settings.standardize:
-        terms = replace(results.model.terms, size=len(fit.beta))
-        left = Moments.at(fit, terms, terms.free(frozenset()), fit.beta).left
-        effects = effects * np.sqrt(left[penalized] / results.weights.sum())
+    fit, standardized = results.record.fit, results.record.options.standardize
+    effects = (standardized_path(results.record, params) if standardized else params)[:, penalized]
     kept = [k for k in np.argsort(-np.abs(effects[0])) if penalized[k] in fit.free][:_MOST_LABELS]
     others = np.delete(effects, kept, axis=1)
     if others.size:
@@ -80,13 +73,9 @@ def plot_path(results: "Fitted") -> "Figure":
         loc="outside right upper",
         frameon=False,
     )
-    label = (
-        "effect on the fit, in the response's units"
-        if results.settings.standardize
-        else "coefficient"
-    )
+    label = "effect on the fit, in the response's units" if standardized else "coefficient"
     top.set(ylabel=label, title="Penalized coefficients", xscale="log")
-    bottom.set(xlabel="alpha", ylabel=results.settings.criterion.upper())
+    bottom.set(xlabel="alpha", ylabel=results.record.options.criterion.upper())
     return figure
 
 
@@ -106,8 +95,11 @@ def plot_fit(results: "Fitted", x: str | None, alpha: float) -> "Figure":
         across, up, label = results.fittedvalues, data.y, data.response
         order = np.argsort(across)[:: len(across) // _MOST_POINTS + 1]
         order = order[~results.outliers[order]] if not results.outliers.all() else order
-        grid, bands = across[order], predict(results, None, None).summary_frame(alpha).iloc[order]
-        half = results.quantile(alpha) * np.sqrt(error_variance(results, grid))
+        grid, bands = (
+            across[order],
+            predict(results.record, None, None).summary_frame(alpha).iloc[order],
+        )
+        half = results.quantile(alpha) * np.sqrt(error_variance(results.record, grid))
         # Rows with one fitted value differ in its precision, so the band shows the typical row's.
         ratios = (bands["mean_se"] / half).rolling(len(grid) // 10 + 1, 1, center=True).median()
         errors = ratios.to_numpy() * half * results.quantile(alpha)
@@ -157,10 +149,10 @@ def _along(
         ]
     )
     new = pd.DataFrame({**typical, x: grid})
-    bands = predict(results, new, results.typical_weight).summary_frame(alpha)
-    curve = predict(results, pd.DataFrame({**typical, x: values}), None).predicted
+    bands = predict(results.record, new, results.typical_weight).summary_frame(alpha)
+    curve = predict(results.record, pd.DataFrame({**typical, x: values}), None).predicted
     stretch = np.sqrt(
-        error_variance(results, curve) / error_variance(results, results.fittedvalues)
+        error_variance(results.record, curve) / error_variance(results.record, results.fittedvalues)
     )
     return values, curve + results.resid * stretch, grid, bands
 
@@ -213,10 +205,10 @@ def plot_curves(names: list[str], grid: Floats, curves: list[Floats], rug: Float
 
 def plot_diagnostics(results: "Fitted") -> "Figure":
     """Draw the residuals, their distribution, weights against leverage, and the bandwidth curve."""
-    fit = results.fit
-    modal = isinstance(fit.loss, Modal)
-    figure, panels = subplots(2, 2, (9, 6.5)) if modal else subplots(1, 3, (12, 3.6))
-    scaled = fit.sample.residuals(fit.beta) / max(results.scale, fit.sample.resolution)
+    fit, estimator = results.record.fit, results.record.estimator
+    curve, weighted = estimator.tuning_curve(fit), estimator.rejects
+    figure, panels = subplots(2, 2, (9, 6.5)) if curve else subplots(1, 3, (12, 3.6))
+    scaled = fit.residuals / max(results.scale, fit.problem.rows.resolution)
     _scatter(panels[0], results, results.fittedvalues, scaled)
     for cutoff in (-OUTLIER_CUTOFF, OUTLIER_CUTOFF):
         panels[0].axhline(cutoff, color=QUIET, linestyle=":", linewidth=1)
@@ -233,31 +225,27 @@ def plot_diagnostics(results: "Fitted") -> "Figure":
         title="Distribution, beside the normal", xlabel="residual, in scales", ylabel="density"
     )
     # The hat value itself would hide a bad leverage point, whose weight is zero.
-    reach = fit.sample.reach(fit.beta, fit.free, results.weights)
-    leverage = reach / (1 + (1 - results.weights) * reach)
-    _scatter(panels[2], results, leverage, results.weights if modal else scaled)
-    title = "Weights against leverage" if modal else "Residuals against leverage"
+    variance = fit.prediction_variance()
+    leverage = variance / (1 + (1 - results.weights) * variance)
+    _scatter(panels[2], results, leverage, results.weights if weighted else scaled)
+    title = "Weights against leverage" if weighted else "Residuals against leverage"
     panels[2].set(
         title=title,
         xlabel="leverage at full weight",
-        ylabel="weight" if modal else "residual, in scales",
+        ylabel="weight" if weighted else "residual, in scales",
     )
     panels[2].locator_params(axis="x", nbins=5)
     if results.outliers.any():
         panels[2].legend(frameon=False)
-    if isinstance(fit.loss, Modal):
-        _bandwidth_curve(panels[3], results, fit.loss)
+    if curve:
+        _bandwidth_curve(panels[3], curve, results.bandwidth, results.scale)
     return figure
 
 
-def _bandwidth_curve(panel: Any, results: "Fitted", loss: Modal) -> None:
-    fit, chosen = results.fit, loss.bandwidth / results.scale
-    multiples = np.geomspace(min(1, 0.8 * chosen), max(6, 1.2 * chosen), 60)
-    residuals = corrected_residuals(fit.used, loss, fit.beta, fit.free) / results.scale
-    panel.axvspan(MULTIPLES[0], MULTIPLES[-1], color="0.92", label='range of "auto"')
-    panel.plot(multiples, relative_variance(residuals, multiples), color=FIT)
-    panel.axvline(
-        chosen, color="black", linestyle="--", linewidth=1, label=f"h = {loss.bandwidth:.3g}"
-    )
+def _bandwidth_curve(panel: Any, curve: TuningCurve, bandwidth: float, scale: float) -> None:
+    panel.axvspan(*curve.searched, color="0.92", label='range of "auto"')
+    panel.plot(curve.multiples, curve.variances, color=FIT)
+    label = f"h = {bandwidth:.3g}"
+    panel.axvline(bandwidth / scale, color="black", linestyle="--", linewidth=1, label=label)
     panel.set(title="Bandwidth", xlabel="bandwidth, in scales", ylabel="relative variance")
     panel.legend(frameon=False)

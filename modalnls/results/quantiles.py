@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from modalnls.estimation.quantiles import CompositeLoss
+from modalnls.estimators.quantiles.estimator import additive_constant, composite_loss
 from modalnls.exceptions import unknown
+from modalnls.postfit.prediction import quantile_offsets
+from modalnls.postfit.record import Record
 from modalnls.results.base import Results
-from modalnls.results.fitted import Record
-from modalnls.results.prediction import row_weights
 from modalnls.results.render import Table, number
 from modalnls.results.summary import Report
 
@@ -28,16 +28,10 @@ class QuantileResults(Results):
 
     def __init__(self, model: Any, record: Record) -> None:
         super().__init__(model, record)
-        loss, sample = self.fit.loss, self.fit.sample
-        assert isinstance(loss, CompositeLoss)
-        self.quantiles, self._offsets = loss.levels, loss.offsets
-        model.remember(self.params, float(self.fit.beta[len(self.params) :].sum()))
-        with np.errstate(all="ignore"):
-            few = sample.X[:: len(sample) // 200 + 1]
-            jacobian = sample.g.linearize(few, self.fit.beta, self.fit.free)[1]
-        constant = self.fit.beta[self.fit.free[(jacobian == 1).all(axis=0)]].sum()
+        loss, constant = composite_loss(record.fit), additive_constant(record.fit)
+        self.quantiles, self._offsets = loss.quantiles, loss.offsets
         self.quantile_weights, self.intercepts = (
-            pd.Series(values, loss.levels) if model.dataset.rows.labelled else values
+            pd.Series(values, loss.quantiles) if model.dataset.rows.labelled else values
             for values in (loss.weights, loss.offsets + constant)
         )
 
@@ -51,17 +45,12 @@ class QuantileResults(Results):
         (match,) = np.nonzero(np.isclose(self.quantiles, quantile))
         if not len(match):
             raise ValueError(unknown("quantile", quantile, self.quantiles.round(6)))
-        rows = self.model.encode(exog)[1]
-        offsets = np.full(len(rows.used), np.nan)
-        with np.errstate(all="ignore"):
-            weights = row_weights(self, rows, None, own=exog is None)
-            offsets[rows.used] = self._offsets[match[0]] / np.sqrt(weights)
-        return super().predict(exog) + offsets
+        return super().predict(exog) + quantile_offsets(self.record, exog, self._offsets[match[0]])
 
     def _report(self) -> Report:
         report = super()._report()
         if len(self.quantiles) == 1:
-            return report._replace(right=[*report.right, ("Quantile:", f"{self.quantiles[0]:g}")])
+            return report
         rows = [["quantile", "weight", "intercept"]]
         for level, weight, value in zip(
             self.quantiles, self.quantile_weights, self.intercepts, strict=True

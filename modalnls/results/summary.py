@@ -1,21 +1,16 @@
 """What the summary says."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy import stats
 
 from modalnls._typing import Mask
-from modalnls.estimation.losses import Modal
 from modalnls.exceptions import listing
 from modalnls.functions.index import expmodel
-from modalnls.inference.checks import skewness
-from modalnls.inference.dependence import Autocorrelation, Clusters
-from modalnls.inference.sandwich import on_bound
-from modalnls.inference.sensitivity import shifts
-from modalnls.results.diagnosis import cluster_effects
+from modalnls.postfit.diagnosis import cluster_effects
+from modalnls.postfit.sensitivity import shifts
 from modalnls.results.render import Facts, Summary, Table, estimates_table, number
 
 if TYPE_CHECKING:
@@ -50,9 +45,9 @@ def parametric_report(results: "Results") -> Report:
     notes = [*warning_notes(results), *_model_notes(results), *_selection_notes(results)]
     notes += [*fit_notes(results), *_form_notes(results)]
     marks = {
-        "at bound": on_bound(results.fit),
-        "one row": results.covariance.one_row,
-        "shrunk": results.estimate.shrunk,
+        "at bound": results.record.fit.on_bound(),
+        "one row": results.record.covariance.one_row,
+        "shrunk": results.record.estimate.shrunk,
     }
     return Report(left, right, notes, marks)
 
@@ -73,23 +68,20 @@ def model_facts(
     results: "Fitted", form: tuple[str, str], kept: list[tuple[str, str]]
 ) -> list[tuple[str, str]]:
     """The facts on the left: the model, its selection and its covariance."""
-    settings = results.settings
+    options = results.record.options
     facts = [
         ("Dep. Variable:", results.model.dataset.response),
         ("Model:", type(results.model).__name__),
         form,
-        ("Penalty:", str(settings.penalty) if results.was_penalized else "none"),
+        ("Penalty:", str(options.penalty) if results.was_penalized else "none"),
     ]
     if results.was_penalized:
-        source = settings.criterion.upper() if settings.alpha is None else "given"
+        source = options.criterion.upper() if options.alpha is None else "given"
         facts.append(("Penalty alpha:", f"{number(results.alpha)} ({source})"))
         facts += kept
     facts.append(("Covariance Type:", results.cov_type))
-    if isinstance(dependence := results.kind.dependence, Clusters):
-        facts.append(("No. Clusters:", " and ".join(map(str, dependence.counts))))
-    elif isinstance(dependence, Autocorrelation):
-        facts.append(("Lags (Bartlett):", str(dependence.maxlags)))
-    return [*facts, ("Converged:", "yes" if results.converged else "NO")]
+    converged = "yes" if results.converged else "NO"
+    return [*facts, *options.cov_type.facts(), ("Converged:", converged)]
 
 
 def fit_facts(results: "Fitted") -> list[tuple[str, str]]:
@@ -102,15 +94,13 @@ def fit_facts(results: "Fitted") -> list[tuple[str, str]]:
         ("Outliers:", f"{outliers} ({outliers / results.nobs:.1%})"),
         ("Scale:", number(results.scale)),
     ]
-    if isinstance(results.fit.loss, Modal):
-        facts.append(("Bandwidth:", number(results.bandwidth)))
-        facts.append(("Spread:", str(results.fit.spread or "constant")))
-    return facts
+    own = results.record.estimator.facts(results.record.fit)
+    return facts + [(label, v if isinstance(v, str) else number(v)) for label, v in own]
 
 
 def _coefficients(results: "Fitted", marks: dict[str, Mask], alpha: float) -> Table:
     exact = results.selected & results.exact
-    marks = {**marks, "not identified": results.unidentified, "exact": exact}
+    marks = {**marks, "not identified": results.reported.unidentified, "exact": exact}
     shown = np.flatnonzero(results.selected)
     names = [
         results.names[j] + "".join(f" ({mark})" for mark, where in marks.items() if where[j])
@@ -130,13 +120,13 @@ def _model_notes(results: "Results") -> Iterator[str]:
 
 
 def _selection_notes(results: "Results") -> Iterator[str]:
-    estimate, layout = results.estimate, results.model.layout
+    estimate, layout = results.record.estimate, results.model.layout
     if focus := [layout.names[j] for j in results.model.terms.focus]:
         controls = listing(estimate.controls, _MOST_NAMED) or "none"
         yield f"In focus: {listing(focus)}. Controls kept by double selection: {controls}."
     yield from untested_notes(results)
     if not results.was_penalized:
-        if results.settings.penalty is not None and not (focus or estimate.untested):
+        if results.record.options.penalty is not None and not (focus or estimate.untested):
             yield "No parameter is penalized, so none can be dropped. Name some in penalized=[...]."
         return
     dropped = []
@@ -154,14 +144,14 @@ def _selection_notes(results: "Results") -> Iterator[str]:
 
 def untested_notes(results: "Fitted") -> Iterator[str]:
     """Name the terms that selection could not judge."""
-    if names := listing(results.estimate.untested, _MOST_NAMED):
+    if names := listing(results.record.estimate.untested, _MOST_NAMED):
         yield f"Kept without a test, since the rows or clusters are too few to judge: {names}."
 
 
 def shrinkage_notes(results: "Fitted") -> Iterator[str]:
     """Say whether the estimates are shrunk, and what the last search changed."""
-    estimate = results.estimate
-    if results.settings.alpha is None:
+    estimate = results.record.estimate
+    if results.record.options.alpha is None:
         yield "Coefficients are refitted on the kept terms, with the shrinkage removed."
         for verb, terms in zip(("added", "dropped"), results.penalized[1:], strict=True):
             if terms:
@@ -171,13 +161,8 @@ def shrinkage_notes(results: "Fitted") -> Iterator[str]:
 
 
 def _sensitivity_notes(results: "Results") -> Iterator[str]:
-    # An intercept moves with any variable that is not centred, which says nothing.
-    errors = np.full(len(results.fit.beta), np.nan)
-    errors[: len(results.bse)] = np.where(results.model.intercepts, np.nan, results.bse)
-    terms = replace(results.model.terms, size=len(errors))
-    largest = {
-        shift.parameter: shift for shift in shifts(results.fit, terms, results.kind, errors)[::-1]
-    }
+    terms = results.record.procedure.terms
+    largest = {shift.parameter: shift for shift in shifts(results.record)[::-1]}
     ordered = sorted(largest.values(), key=lambda shift: -shift.size)
     for parameter, term, value, error, df, size in ordered[:_MOST_SHIFTS]:
         half = stats.t.isf(0.025, df) * error
@@ -194,7 +179,7 @@ def _sensitivity_notes(results: "Results") -> Iterator[str]:
 
 def fit_notes(results: "Fitted") -> Iterator[str]:
     """Say how the rows were treated, and what the fit estimates."""
-    fit = results.fit
+    fit = results.record.fit
     if results.model.dataset.weights is not None:
         yield "Rows have precision weights; the scale is that of a row with weight 1."
     if aside := int((~fit.kept).sum()):
@@ -204,15 +189,15 @@ def fit_notes(results: "Fitted") -> Iterator[str]:
             "The errors' spread varies with the fitted value, and the bandwidth follows it. "
             "Scale and bandwidth are shown at the median fit."
         )
-    if cluster_effects(results).any():
+    if cluster_effects(results.record).any():
         yield (
             "Estimates that rest on single clusters, such as their own effects, have no standard "
             "errors: their clustered variance is zero by construction."
         )
-    if results.covariance.repaired:
+    if results.record.covariance.repaired:
         yield "The two-way covariance was indefinite; its negative eigenvalues were set to zero."
-    if isinstance(fit.loss, Modal) and not results.exact:
-        yield from _centre_note(results)
+    if not results.exact:
+        yield from results.record.estimator.notes(fit)
 
 
 def _form_notes(results: "Results") -> Iterator[str]:
@@ -222,14 +207,3 @@ def _form_notes(results: "Results") -> Iterator[str]:
         yield f"RESET rejects the mean function, and an added constant would mend it: try {cure}."
     elif form is not None and form.pvalue < _FORM_LEVEL:
         yield "RESET rejects the mean function's form: the residuals bend with the fitted values."
-
-
-def _centre_note(results: "Fitted") -> Iterator[str]:
-    if getattr(results.settings.method, "bandwidth", None) == "mode":
-        yield "The fit estimates the conditional mode, not the mean."
-    elif skew := skewness(results.fit):
-        yield (
-            f"The residuals are skewed to the {'right' if skew > 0 else 'left'}. The fit estimates "
-            'a centre between the conditional mode and mean, not the mean; bandwidth="mode" '
-            "estimates the mode."
-        )

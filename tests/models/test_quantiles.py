@@ -6,7 +6,7 @@ from scipy import optimize, stats
 
 from benchmarks import designs
 from modalnls import PenalizedCQR, expmodel, load, shifted_expmodel
-from modalnls.estimation.quantiles import optimal_weights
+from modalnls.estimators.quantiles.estimator import optimal_weights
 from tests.reference import build, cases
 
 

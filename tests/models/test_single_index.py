@@ -46,7 +46,7 @@ def test_the_design_is_recovered(case):
 
 
 def test_derivatives(data, result):
-    g, theta = result.spline, result.fit.beta + 0.05
+    g, theta = result.spline, result.record.fit.beta + 0.05
     assert_exact_jacobian(g, np.hstack([data.X, data.Z])[:20] * 1.5, theta)
     steps = 1e-6 * np.eye(len(theta))[: g.first]
     expected = [

@@ -1,0 +1,1 @@
+"""Rows, losses, penalties and terms, the objective that they form, and its solver."""

@@ -1,0 +1,99 @@
+"""What a row costs, given its response, its mean and its weight."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from modalnls._typing import Floats
+
+
+class LossTerms(NamedTuple):
+    """A loss row by row: rho, psi = rho', the E-step's weight, and the curvature psi'."""
+
+    rho: Floats
+    psi: Floats
+    weight: Floats
+    curvature: Floats
+
+
+class Loss(ABC):
+    """A smooth loss. A subclass needs `terms` alone."""
+
+    #: Whether `curvature` differs from `weight` and is steady enough for Newton steps.
+    has_newton = False
+    #: Whether the classical covariance divides by n - k, and not by n.
+    counts_parameters = False
+
+    @abstractmethod
+    def terms(self, y: Floats, mean: Floats, precision: Floats) -> LossTerms:
+        """Evaluate the loss of each row, whose weight is `precision` squared.
+
+        Derivatives are taken by `-mean * precision`. `weight` must give a quadratic that lies above
+        the loss, as MEM needs.
+        """
+
+    def influence(self, y: Floats, mean: Floats, precision: Floats) -> LossTerms:
+        """Return the exact terms, where `terms` smooths them; the covariance is built on these."""
+        return self.terms(y, mean, precision)
+
+    @property
+    def literal_divisor(self) -> float:
+        """What rho is divided by in the objective as its paper prints it."""
+        return 1.0
+
+
+class ResidualLoss(Loss):
+    """A loss that depends on the residual r = (y - mean) * precision alone."""
+
+    @abstractmethod
+    def at(self, residuals: Floats) -> LossTerms:
+        """Evaluate the loss and its derivatives."""
+
+    def terms(self, y: Floats, mean: Floats, precision: Floats) -> LossTerms:
+        return self.at((y - mean) * precision)
+
+
+@dataclass(frozen=True)
+class Squared(ResidualLoss):
+    """Least squares: rho = r**2 / 2."""
+
+    counts_parameters = True
+
+    def at(self, residuals: Floats) -> LossTerms:
+        ones = np.ones(len(residuals))
+        return LossTerms(0.5 * residuals * residuals, residuals, ones, ones)
+
+
+@dataclass(frozen=True)
+class Modal(ResidualLoss):
+    """The Gaussian-kernel modal loss: rho = h**2 (1 - w), with w = exp(-r**2 / (2 h**2))."""
+
+    bandwidth: float
+    has_newton = True
+
+    def at(self, residuals: Floats) -> LossTerms:
+        h = self.bandwidth
+        # The weight is zero long before 10 h; the cap keeps infinite residuals harmless.
+        capped = np.minimum(np.maximum(residuals, -10 * h), 10 * h)
+        squares = (capped * (1 / h)) ** 2
+        lost = np.expm1(-0.5 * squares)
+        weight = 1 + lost
+        return LossTerms(lost * (-h * h), capped * weight, weight, (1 - squares) * weight)
+
+    @property
+    def literal_divisor(self) -> float:
+        return self.bandwidth**3 * float(np.sqrt(2 * np.pi))
+
+
+@dataclass(frozen=True)
+class SmoothAbsolute(ResidualLoss):
+    """Absolute error, rounded off within `width` of zero. Convex, so it serves as a start."""
+
+    width: float
+
+    def at(self, residuals: Floats) -> LossTerms:
+        size = np.hypot(residuals, self.width)
+        weight = self.width / size
+        return LossTerms(self.width * (size - self.width), residuals * weight, weight, weight)

@@ -1,0 +1,232 @@
+"""The M-step: minimise a quadratic plus the penalty, within bounds, with exact zeros.
+
+On the terms that are not zero the penalty is smooth, so the step there is Newton's. It stops where
+a term reaches zero or a parameter its bound, and goes on without it. Dropped terms return when
+their score exceeds the penalty's slope at zero.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from modalnls._typing import Floats, Mask
+from modalnls.core.algebra import solve_definite, solve_gram
+from modalnls.core.penalties import Penalty
+
+
+@dataclass(frozen=True)
+class Shrinkage:
+    """`weight` times the sum over terms of p(size), where size**2 = b' metric b within the term.
+
+    Attributes
+    ----------
+    alphas : ndarray, shape (terms,)
+        Each term's alpha.
+    members : ndarray, shape (terms, parameters)
+        1 where the parameter belongs to the term.
+    metric, inverse_metric : ndarray, shape (parameters, parameters)
+        Block diagonal, and zero for unpenalized parameters.
+    """
+
+    penalty: Penalty
+    alphas: Floats
+    members: Floats
+    metric: Floats
+    inverse_metric: Floats
+    weight: float
+
+    @cached_property
+    def grouped(self) -> bool:
+        """Whether any term has several parameters."""
+        return bool(self.members.sum() > len(self.members))
+
+    def sizes(self, beta: Floats) -> Floats:
+        """Return each term's size."""
+        return np.sqrt(np.maximum(self.members @ (beta * (self.metric @ beta)), 0.0))
+
+    def value(self, beta: Floats) -> float:
+        """Return the penalty, on the scale of the summed loss."""
+        return self.weight * float(self.penalty.value(self.sizes(beta), self.alphas).sum())
+
+
+def m_step(
+    gram: Floats,
+    score: Floats,
+    beta: Floats,
+    bounds: tuple[Floats, Floats] | None,
+    shrinkage: Shrinkage | None,
+) -> Floats:
+    """Lower `step @ gram @ step / 2 - score @ step` plus the penalty, and return the new point.
+
+    The result equals `beta` only where the optimality conditions hold.
+    """
+    if bounds is None and shrinkage is None:
+        return beta + solve_gram(gram, score)
+    model = _Model(gram, score, beta, bounds, shrinkage)
+    point = beta if shrinkage is None else model.admit(shrinkage)
+    for _ in range(2 * len(beta) + 5):
+        point, finished = model.descend(point)
+        if finished:
+            break
+    return point
+
+
+@dataclass(frozen=True)
+class _Model:
+    gram: Floats
+    score: Floats
+    origin: Floats
+    bounds: tuple[Floats, Floats] | None
+    shrinkage: Shrinkage | None
+
+    def value(self, point: Floats) -> float:
+        step = point - self.origin
+        smooth = float(step @ (0.5 * (self.gram @ step) - self.score))
+        return smooth if self.shrinkage is None else smooth + self.shrinkage.value(point)
+
+    def blocked(self, point: Floats, direction: Floats) -> Mask:
+        """Mark the parameters that `direction` would push through a bound they are on."""
+        if self.bounds is None:
+            return np.zeros(len(point), dtype=bool)
+        lower, upper = self.bounds
+        return ((point <= lower) & (direction < 0)) | ((point >= upper) & (direction > 0))
+
+    def admit(self, shrinkage: Shrinkage) -> Floats:
+        """Drop the terms that clearly belong at zero, or else move off it those that do not."""
+        members, sizes = shrinkage.members, shrinkage.sizes(self.origin)
+        threshold = shrinkage.weight * shrinkage.penalty.derivative(sizes, shrinkage.alphas)
+        if (pruned := self._pruned(shrinkage, threshold)) is not None:
+            return pruned
+        if sizes.all():
+            return self.origin
+        score = self.score
+        if self.bounds is not None:
+            score = np.where(self.blocked(self.origin, score), 0.0, score)
+        direction = shrinkage.inverse_metric @ score
+        if self.bounds is not None:
+            direction[self.blocked(self.origin, direction)] = 0.0
+        length = shrinkage.sizes(direction)
+        gain = members @ (score * direction) - threshold * length
+        entering = (sizes == 0) & (gain > 1e-12 * threshold * length)
+        if not entering.any():
+            return self.origin
+        share = np.divide(gain, length**2, out=np.zeros_like(gain), where=entering)
+        direction = direction * (share @ members)
+        bend = direction @ self.gram @ direction
+        if not bend > 0:
+            return self.origin
+        point = self.origin + direction * (share[entering] @ gain[entering] / bend)
+        return point if self.bounds is None else np.clip(point, *self.bounds)
+
+    def _pruned(self, shrinkage: Shrinkage, slopes: Floats) -> Floats | None:
+        """Zero at once every lone parameter that would go there if it alone could move."""
+        if shrinkage.grouped or self.bounds is not None:
+            return None
+        threshold = slopes @ shrinkage.members * np.sqrt(shrinkage.metric.diagonal())
+        leaving = np.abs(self.score + self.gram.diagonal() * self.origin) < threshold
+        if not self.origin[leaving].any():
+            return None
+        point = np.where(leaving, 0.0, self.origin)
+        return point if self.value(point) < shrinkage.value(self.origin) else None
+
+    def descend(self, point: Floats) -> tuple[Floats, bool]:
+        """Take one Newton step on the active set; say whether it was taken in full."""
+        force = self.score - self.gram @ (point - self.origin)
+        hessians, active = [self.gram], np.ones(len(point), dtype=bool)
+        sizes, radial = np.zeros(0), np.zeros((0, len(point)))
+        if self.shrinkage is not None:
+            sizes, radial, slope, hessians = _differentiate(self.shrinkage, point, self.gram)
+            force = force - slope @ radial
+            active = (sizes == 0) @ self.shrinkage.members == 0
+        if self.bounds is not None:
+            active &= ~self.blocked(point, force)
+        level = None
+        for hessian in hessians:
+            direction = self._direction(hessian, force, point, active, hessian is hessians[-1])
+            if direction is None:
+                continue
+            approach = radial @ direction
+            level = self.value(point) if level is None else level
+            for length in self._lengths(point, direction, sizes, approach):
+                trial, whole = self._move(point, length * direction, sizes, length * approach)
+                # A gain below rounding cannot be seen in the value, but the step is still right.
+                slight = length * (force @ direction) < 1e-12 * self._magnitude(point, level)
+                if slight or self.value(trial) <= level:
+                    return trial, whole and length == 1
+                if hessian is not hessians[-1]:
+                    break
+        return point, True
+
+    def _magnitude(self, point: Floats, level: float) -> float:
+        return abs(level) + (0.0 if self.shrinkage is None else self.shrinkage.value(point))
+
+    def _direction(
+        self, hessian: Floats, force: Floats, point: Floats, active: Mask, definite: bool
+    ) -> Floats | None:
+        while True:
+            system = hessian[active][:, active]
+            part = (solve_gram if definite else solve_definite)(system, force[active])
+            if part is None:
+                return None
+            direction = np.zeros(len(point))
+            direction[active] = part
+            if self.bounds is None or not (stuck := self.blocked(point, direction)).any():
+                return direction
+            active = active & ~stuck
+
+    def _lengths(
+        self, point: Floats, direction: Floats, sizes: Floats, approach: Floats
+    ) -> Iterator[float]:
+        """Go as far as the first zero or bound on the way, or failing that less and less far.
+
+        Leaping past a zero would be quicker, but can land in another local optimum.
+        """
+        closing = approach < 0
+        first = (sizes[closing] / -approach[closing]).min(initial=1.0)
+        if self.bounds is not None:
+            moving = direction != 0
+            limit = np.where(direction > 0, self.bounds[1], self.bounds[0])
+            first = ((limit - point)[moving] / direction[moving]).min(initial=first)
+        yield min(first * (1 + 1e-12), 1.0)
+        for halvings in range(1, 20):
+            yield first * 0.5**halvings
+
+    def _move(
+        self, point: Floats, step: Floats, sizes: Floats, approach: Floats
+    ) -> tuple[Floats, bool]:
+        trial = free = point + step
+        whole = True
+        if self.bounds is not None:
+            trial = np.clip(free, *self.bounds)
+            whole = bool((trial == free).all())
+        if self.shrinkage is not None:
+            crossed = (sizes > 0) & (sizes + approach <= 0)
+            if crossed.any():
+                trial, whole = np.where(crossed @ self.shrinkage.members > 0, 0.0, trial), False
+                trial = trial if self.bounds is None else np.clip(trial, *self.bounds)
+        return trial, whole
+
+
+def _differentiate(
+    shrinkage: Shrinkage, point: Floats, gram: Floats
+) -> tuple[Floats, Floats, Floats, list[Floats]]:
+    """Return the sizes, their gradients, the penalty's slopes, and the Hessians to try in turn.
+
+    The last Hessian leaves out the penalty's concavity. That is the local linear approximation,
+    which lies above the penalty, so its step always helps.
+    """
+    members, penalty, alphas = shrinkage.members, shrinkage.penalty, shrinkage.alphas
+    sizes = shrinkage.sizes(point)
+    alive = sizes > 0
+    reciprocal = alive / (sizes + ~alive)
+    radial = members * (shrinkage.metric @ point) * reciprocal[:, None]
+    slope = shrinkage.weight * penalty.derivative(sizes, alphas) * alive
+    if shrinkage.grouped:
+        bend = slope * reciprocal * (members.sum(axis=1) > 1)
+        gram = gram + (bend @ members)[:, None] * shrinkage.metric - (radial.T * bend) @ radial
+    concavity = np.where(alive, penalty.curvature(sizes, alphas), 0.0) * shrinkage.weight
+    if not concavity.any():
+        return sizes, radial, slope, [gram]
+    return sizes, radial, slope, [gram + (radial.T * concavity) @ radial, gram]

@@ -1,0 +1,170 @@
+"""What the solver minimises: a loss summed over a problem's rows, or a quadratic in its place."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices
+from modalnls.core.losses import Loss, LossTerms
+from modalnls.core.problem import Problem, scaled
+from modalnls.core.rows import MANY_ROWS
+
+# On many rows with this many parameters, a Gram matrix costs many times a score.
+_MANY_PARAMETERS = 12
+_COSTLY_GRAM = 1e8
+_NO_GRAM = np.zeros((1, 1))
+
+
+class Expansion(NamedTuple):
+    """The loss near `beta`: about `loss - score @ step + step @ gram @ step / 2`.
+
+    Attributes
+    ----------
+    variance : float
+        What turns `step @ gram @ step` into squared standard errors.
+    magnitude : float
+        The weighted sum of squared responses, which sets the rounding error.
+    newton : bool
+        Whether `gram` weighs the rows by psi', and not by w.
+    information : float
+        The sum of those weights times the squared precision, to which `gram` is proportional.
+    """
+
+    beta: Floats
+    fitted: Floats
+    loss: float
+    score: Floats
+    gram: Floats
+    variance: float
+    magnitude: float
+    newton: bool
+    information: float
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """The summed loss. The solver sees nothing else, so a subclass may profile parameters out."""
+
+    problem: Problem
+    loss: Loss
+
+    def terms(self, fitted: Floats, leverage: Floats | float | None = None) -> LossTerms:
+        """Evaluate the loss; with `leverage`, on residuals freed of each row's own pull."""
+        y = self.problem.rows.y
+        fitted = np.where(np.isnan(fitted), np.inf, fitted)
+        if leverage is not None:
+            y = np.where(np.isinf(fitted), y, fitted + (y - fitted) * inflation(leverage))
+        return self.loss.terms(y, fitted, self.problem.precision)
+
+    def value(self, beta: Floats) -> float:
+        """Return the summed loss at `beta`."""
+        return float(self.terms(self.problem.fitted(beta)).rho.sum())
+
+    def leverage(self, beta: Floats, free: Indices, fitted: Floats) -> Floats | float:
+        """Return the diagonal of the hat matrix of sqrt(w) J; on many rows, its mean."""
+        problem = self.problem
+        if len(problem) > max(MANY_ROWS, 50 * len(free)):
+            return len(free) / len(problem)
+        weight = self.terms(fitted).weight
+        return weight * problem.prediction_variance(beta, free, problem.gram(beta, free, weight))
+
+    def has_costly_gram(self, free: Indices) -> bool:
+        """Say whether steps near the solution should keep an earlier Gram matrix."""
+        n = len(self.problem)
+        costly = n > MANY_ROWS or n * len(free) ** 2 > _COSTLY_GRAM
+        return costly and len(free) >= _MANY_PARAMETERS and self.problem.g.ridge is None
+
+    def expand(
+        self, beta: Floats, free: Indices, newton: bool = False, unit_gram: Floats | None = None
+    ) -> Expansion:
+        """Sum the loss, its score and its Gram matrix in one pass over the rows.
+
+        `unit_gram`, an earlier Gram matrix over its information, spares summing a new one.
+        """
+        problem, costly = self.problem, self.has_costly_gram(free)
+        total = squares = mass = information = magnitude = 0.0
+        score, gram, values = np.zeros(len(free)), np.zeros((len(free), len(free))), []
+        for span, value, factor, matrix, chosen in problem.factored(beta, free):
+            y, precision = problem.rows.y[span], problem.precision[span]
+            rho, psi, weight, curvature = self.loss.terms(y, value, precision)
+            bend = curvature if newton else weight
+            summed = bend if unit_gram is None else None
+            pull, part = _sums(matrix, chosen, factor, psi, summed, newton)
+            if not math.isfinite(part.trace() + pull @ pull):
+                # A row that overflows is harmless once the loss has rejected it.
+                matrix = np.where(weight[:, None] == 0, 0.0, scaled(matrix, chosen, factor))
+                pull, part = _sums(matrix, None, np.ones(len(y)), psi, summed, newton)
+            values.append(value)
+            score += pull
+            gram += part
+            total += rho.sum()
+            squares += float(psi @ psi)
+            mass += weight.sum()
+            magnitude += float(weight @ (y * precision) ** 2)
+            if costly:
+                information += float(bend @ (precision * precision))
+        if unit_gram is not None:
+            gram = unit_gram * information
+        elif problem.g.ridge is not None:
+            roughness, ridge = problem.g.ridge @ beta, problem.g.ridge[:, free]
+            total += 0.5 * float(roughness @ roughness)
+            score, gram = score - roughness @ ridge, gram + ridge.T @ ridge
+        if not math.isfinite(total + gram.trace() + score @ score):
+            total = np.inf
+        fitted = values[0] if len(values) == 1 else np.concatenate(values)
+        variance = squares / (mass or 1.0)
+        return Expansion(beta, fitted, total, score, gram, variance, magnitude, newton, information)
+
+
+@dataclass(frozen=True, eq=False)
+class Quadratic(Objective):
+    """The expansion `origin`, in the parameters at `free`, standing in for many rows."""
+
+    origin: Expansion
+    free: Indices
+
+    def has_costly_gram(self, free: Indices) -> bool:
+        return False
+
+    def expand(
+        self, beta: Floats, free: Indices, newton: bool = False, unit_gram: Floats | None = None
+    ) -> Expansion:
+        origin = self.origin
+        step, inside = (beta - origin.beta)[self.free], np.searchsorted(self.free, free)
+        bent = origin.gram @ step
+        total = origin.loss - float(step @ (origin.score - 0.5 * bent))
+        gram = origin.gram if len(free) == len(step) else origin.gram[np.ix_(inside, inside)]
+        return origin._replace(
+            beta=beta, loss=total, score=(origin.score - bent)[inside], gram=gram
+        )
+
+
+def inflation(leverage: Floats | float) -> Floats:
+    """Return 1 / sqrt(1 - leverage), which gives a residual its error's variance."""
+    return np.asarray(1 / np.sqrt(np.maximum(1 - leverage, 0.01)))
+
+
+def _sums(
+    matrix: Floats,
+    chosen: Indices | None,
+    factor: Floats,
+    psi: Floats,
+    bend: Floats | None,
+    signed: bool,
+) -> tuple[Floats, Floats]:
+    """Return J' psi and, unless `bend` is None, J' diag(bend) J."""
+    if bend is None and chosen is not None:
+        pulls = np.zeros(len(matrix))
+        pulls[chosen] = psi * factor
+        return pulls @ matrix, _NO_GRAM
+    matrix = matrix if chosen is None else matrix.take(chosen, axis=0)
+    score = (psi * factor) @ matrix
+    if bend is None:
+        return score, _NO_GRAM
+    if signed:
+        return score, matrix.T @ (matrix * (bend * factor * factor)[:, None])
+    # BLAS does half the work for a matrix times itself.
+    half = matrix * (np.sqrt(bend) * factor)[:, None]
+    return score, half.T @ half

@@ -1,0 +1,126 @@
+"""The rows that a fit sees. They never change, and are read in blocks or as subsamples."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.algebra import median
+
+#: Above this many rows a leverage is small, and the loss close to quadratic near its minimum.
+MANY_ROWS = 5000
+# A block of this many cells stays in the processor's cache.
+_BLOCK_CELLS = 1 << 17
+# A subsample of at most this many cells is copied once; a larger one is read through an index.
+_COPY_CELLS = 1 << 20
+# Residuals this small beside a typical response are rounding error.
+_RESOLUTION = 1e-11
+_MASS_SHARE, _MASS_ROWS = 0.25, 5
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A response, its columns and the user's weights.
+
+    Attributes
+    ----------
+    y, root_weights : ndarray, shape (n,)
+        The response, and the square roots of the user's precision weights.
+    X : ndarray
+        The columns. Where `positions` is given, it says which rows of X are meant.
+    resolution : float
+        The smallest residual scale that is not rounding error.
+    mass_point : float or None
+        A value shared by so many responses that they must not set the scale.
+    """
+
+    y: Floats
+    X: Floats
+    root_weights: Floats
+    resolution: float
+    mass_point: float | None = None
+    positions: Indices | None = None
+    inherited_order: Indices | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, y: Floats, X: Floats, weights: Floats | None = None) -> "Rows":
+        """Take checked arrays, without copying them."""
+        roots = np.ones(len(y)) if weights is None else np.sqrt(weights)
+        sizes = np.abs(y * roots)[y != 0]
+        values, counts = np.unique(y, return_counts=True)
+        massive = counts.max(initial=0) >= max(_MASS_SHARE * len(y), _MASS_ROWS)
+        mass_point = float(values[counts.argmax()]) if massive else None
+        return cls(y, X, roots, _RESOLUTION * (median(sizes) if len(sizes) else 1.0), mass_point)
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the blocks, which would repeat X."""
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
+
+    def subset(self, chosen: Indices | Mask) -> "Rows":
+        """Keep the rows at these positions, or where this mask is true."""
+        order: Any = None
+        if chosen.dtype == bool:
+            if len(self) > MANY_ROWS:
+                order = (np.cumsum(chosen) - 1)[self.order[chosen[self.order]]]
+            chosen = np.flatnonzero(chosen)
+        positions: Any = chosen if self.positions is None else self.positions[chosen]
+        X = self.X
+        if len(positions) * X.shape[1] <= _COPY_CELLS:
+            X, positions = X.take(positions, axis=0), None
+        roots = self.root_weights[chosen]
+        return Rows(self.y[chosen], X, roots, self.resolution, self.mass_point, positions, order)
+
+    @cached_property
+    def order(self) -> Indices:
+        """An order of the rows that is free of their position and the columns' order and units."""
+        if self.inherited_order is not None:
+            return self.inherited_order
+        order = np.argsort(self.y)
+        if (np.diff(self.y[order]) > 0).all():
+            return order
+        sizes = sum(np.abs(X).sum(axis=0) for _, X in self.blocks()) + np.zeros(self.X.shape[1])
+        inverse = 1 / np.where(sizes > 0, sizes, 1.0)
+        return np.lexsort((self.apply(lambda X: X @ inverse).astype(np.float32), self.y))
+
+    def spaced(self, size: int) -> Indices:
+        """Return the positions of `size` rows, evenly spaced over the responses."""
+        return self.order[((np.arange(size) + 0.5) * len(self) / size).astype(int)]
+
+    def columns(self) -> Floats:
+        """Return these rows of X."""
+        return self.X if self.positions is None else self.X[self.positions]
+
+    def apply(self, function: Callable[[Floats], Floats]) -> Floats:
+        """Evaluate a function of X with one result for each row."""
+        parts = [function(X) if at is None else function(X)[at] for _, X, at in self.stretches()]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def blocks(self) -> Iterator[tuple[slice, Floats]]:
+        """Yield each block's place among the rows, and its part of X."""
+        for span, X, chosen in self.stretches():
+            yield span, X if chosen is None else X[chosen]
+
+    def stretches(self) -> Iterator[tuple[slice, Floats, Indices | None]]:
+        """Yield each block's place, a stretch of X, and which of its rows are meant, if not all.
+
+        Reading most of X's rows in place is quicker than gathering them.
+        """
+        for span, stretch, chosen in self._layout:
+            yield span, self.X[stretch], chosen
+
+    @cached_property
+    def _layout(self) -> list[tuple[slice, Any, Any]]:
+        rows, length = self.positions, max(_BLOCK_CELLS // max(self.X.shape[1], 8), 1024)
+        spans = [slice(first, first + length) for first in range(0, len(self.y), length)]
+        if rows is None:
+            return [(span, span, None) for span in spans]
+        if 2 * len(rows) < len(self.X) or (np.diff(rows) <= 0).any():
+            return [(span, rows[span], None) for span in spans]
+        parts = ((span, rows[span]) for span in spans)
+        return [(span, slice(part[0], part[-1] + 1), part - part[0]) for span, part in parts]

@@ -1,0 +1,238 @@
+"""The one solver: modal EM with damped Gauss-Newton steps.
+
+The E-step weighs the rows (`Objective.expand`) and the M-step lowers the penalized, weighted
+quadratic (`m_step`). Damping keeps the objective from rising. Near the solution the weights give
+way to the loss's own curvature, which makes the last steps Newton's.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices
+from modalnls.core.algebra import is_definite
+from modalnls.core.mstep import Shrinkage, m_step
+from modalnls.core.objective import Expansion, Objective
+
+#: Tolerances on the distance to the optimum, in standard errors: for what is reported, and for
+#: fits that only steer a search.
+TIGHT, LOOSE = 1e-8, 0.03
+MAX_ITERATIONS = 1000
+
+_ROUNDING = (16 * float(np.finfo(float).eps)) ** 2
+# When rounding in g stops all progress, this distance still counts as converged.
+_STALLED = 1e-4
+# Newton steps begin once MEM's steps are shorter than this many standard errors.
+_NEWTON_RANGE = 2.0
+# On many rows, a Gram matrix is reused once steps move the fit by less than this many scales.
+_REUSE_RANGE = 0.5
+# Slow progress for this long means a curved valley, which two-leg steps follow far better.
+_VALLEY_AFTER = 8
+
+
+@dataclass
+class Workspace:
+    """What the solver remembers between steps and between related solves: the last Gram matrix."""
+
+    free: Indices | None = None
+    unit_gram: Floats | None = None
+
+    def recall(self, free: Indices) -> Floats | None:
+        """Return the Gram matrix over its information, if it covers the parameters at `free`."""
+        if self.free is None or self.unit_gram is None or not np.isin(free, self.free).all():
+            return None
+        inside = np.searchsorted(self.free, free)
+        return self.unit_gram[np.ix_(inside, inside)]
+
+
+class Solution(NamedTuple):
+    """Where the solver stopped, and whether the optimality conditions hold there."""
+
+    expansion: Expansion
+    converged: bool
+    iterations: int = 0
+    workspace: Workspace | None = None
+
+    @property
+    def beta(self) -> Floats:
+        """The parameters."""
+        return self.expansion.beta
+
+    @property
+    def fitted(self) -> Floats:
+        """g for each row."""
+        return self.expansion.fitted
+
+    @property
+    def loss(self) -> float:
+        """The summed loss, without the penalty."""
+        return self.expansion.loss
+
+
+def solve(
+    objective: Objective,
+    start: Floats | Expansion,
+    free: Indices,
+    shrinkage: Shrinkage | None = None,
+    *,
+    tolerance: float = TIGHT,
+    max_iterations: int = MAX_ITERATIONS,
+    warm: bool = False,
+    after: Solution | None = None,
+) -> Solution:
+    """Go downhill from `start`, moving the parameters at the sorted positions `free`.
+
+    Parameters
+    ----------
+    start : ndarray or Expansion
+        An expansion of the same objective and `free` saves one pass over the rows.
+    shrinkage : Shrinkage, optional
+        The penalty on the parameters at `free`.
+    warm : bool
+        Whether the start is near the solution, so that Newton steps may begin at once.
+    after : Solution, optional
+        A solution for the same g and much the same rows, whose workspace is taken over.
+    """
+    problem = objective.problem
+    bounds = problem.bounds and (problem.bounds[0][free], problem.bounds[1][free])
+    workspace = (after and after.workspace) or Workspace()
+    walk = _Walk(objective, free, bounds, shrinkage, workspace, objective.has_costly_gram(free))
+    if not isinstance(start, Expansion):
+        start = walk.expand(problem.clip(start), warm)
+    if not np.isfinite(start.loss):
+        return Solution(start, False)
+    return Solution(*walk.run(start, tolerance, max_iterations), workspace)
+
+
+@dataclass
+class _Walk:
+    objective: Objective
+    free: Indices
+    bounds: tuple[Floats, Floats] | None
+    shrinkage: Shrinkage | None
+    workspace: Workspace
+    reuses_gram: bool
+
+    def expand(self, beta: Floats, newton: bool) -> Expansion:
+        """Where a Gram matrix is costly, a Newton step rescales the last one that MEM summed."""
+        recalled = self.workspace.recall(self.free) if newton and self.reuses_gram else None
+        if newton and recalled is None:
+            newton = self.objective.loss.has_newton and not self.reuses_gram
+        here = self.objective.expand(beta, self.free, newton, recalled)
+        if here.loss < np.inf:
+            if here.newton and not is_definite(here.gram):
+                return self.expand(beta, False)
+            if self.reuses_gram and not newton and here.information > 0:
+                self.workspace.free = self.free
+                self.workspace.unit_gram = here.gram / here.information
+        return here
+
+    def propose(self, here: Expansion, damping: Floats | None) -> tuple[Floats, float]:
+        """Return the M-step's point, and the squared length of the step in the Gram metric."""
+        gram = here.gram if damping is None else here.gram + np.diag(damping)
+        current = here.beta[self.free]
+        moved = m_step(gram, here.score, current, self.bounds, self.shrinkage)
+        beta = here.beta.copy()
+        beta[self.free] = moved
+        step = moved - current
+        return beta, float(step @ gram @ step)
+
+    def penalty(self, beta: Floats) -> float:
+        return 0.0 if self.shrinkage is None else self.shrinkage.value(beta[self.free])
+
+    def gain(self, here: Expansion, there: Expansion, length: float) -> float:
+        """Return the objective's fall as a share of what the quadratic promised."""
+        if there.loss == np.inf:
+            return -np.inf
+        step = (there.beta - here.beta)[self.free]
+        modelled = float(step @ (here.score - 0.5 * (here.gram @ step)))
+        fall = here.loss - there.loss
+        noise = 1e-9 * here.loss + 1e-13 * abs(here.loss * here.magnitude) ** 0.5
+        if length < noise and abs(fall) < noise:
+            # The difference of two sums is rounding here, but the scores are still exact.
+            return 1 + (0.5 * float(step @ (here.score + there.score)) - modelled) / (0.5 * length)
+        relief = self.penalty(here.beta) - self.penalty(there.beta)
+        return (fall + relief) / max(modelled + relief, 0.25 * length)
+
+    def is_negligible(self, here: Expansion, length: float, tolerance: float) -> bool:
+        """Say whether a step of this squared length is within the tolerance, or rounding."""
+        current = here.beta[self.free]
+        rounding = _ROUNDING * (here.magnitude + abs(here.gram.diagonal() @ (current * current)))
+        return bool(length <= tolerance**2 * here.variance + rounding)
+
+    def is_optimal(self, here: Expansion, beta: Floats, length: float, tolerance: float) -> bool:
+        """Say whether the undamped step to `beta` is negligible, and reaches no zero or bound."""
+        if not self.is_negligible(here, length, tolerance):
+            return False
+        if self.shrinkage is None and self.bounds is None:
+            return True
+        return bool((self._pattern(beta) == self._pattern(here.beta)).all())
+
+    def _pattern(self, beta: Floats) -> Floats:
+        values = beta[self.free]
+        pattern = (values == 0) * 1.0
+        if self.bounds is not None:
+            pattern += 2 * ((values == self.bounds[0]) | (values == self.bounds[1]))
+        return pattern
+
+    def run(
+        self, here: Expansion, tolerance: float, max_iterations: int
+    ) -> tuple[Expansion, bool, int]:
+        damping, growth, failures = 0.0, 4.0, 0
+        # Damping follows the largest recent diagonal (More 1978), so that a parameter whose
+        # derivative fades is not flung onto a plateau.
+        damping_scale = np.abs(here.gram.diagonal())
+        iteration, stale, reused = 0, False, self.reuses_gram
+        newton_range = _REUSE_RANGE**2 * len(self.objective.problem) if reused else _NEWTON_RANGE**2
+        for iteration in range(max_iterations):
+            beta, length = self.propose(here, damping * damping_scale if damping else None)
+            if self.is_optimal(here, beta, length, tolerance) and (
+                not damping or self.is_optimal(here, *self.propose(here, None), tolerance)
+            ):
+                return here, True, iteration
+            if self.is_negligible(here, length, 0.0):
+                # The objective cannot see such a step, but it may settle a zero or a bound.
+                if (self._pattern(beta) == self._pattern(here.beta)).all():
+                    break
+                there = self.expand(beta, here.newton)
+                if there.loss == np.inf:
+                    break
+                if not damping:
+                    return there, True, iteration + 1
+                here, damping = there, 0.0
+                continue
+            if failures > 30:
+                break
+            near = here.newton or length < newton_range * here.variance
+            there = self.expand(beta, near and not failures and not stale)
+            gain = self.gain(here, there, length)
+            if -np.inf < gain < 0.5 and iteration > _VALLEY_AFTER:
+                # Heavier damping turns the second leg across the valley, back to its floor.
+                second = self.propose(there, max(damping, 0.1 * damping**0.5) * damping_scale)[0]
+                beyond = self.expand(second, False)
+                if beyond.loss + self.penalty(second) < there.loss + self.penalty(beta):
+                    fall = here.loss + self.penalty(here.beta) - beyond.loss - self.penalty(second)
+                    there, gain = beyond, max(gain, fall / length)
+            stale = reused and here.newton and not 0.7 < gain < 1.3
+            if gain > 1e-4:
+                here, growth, failures = there, 4.0, 0
+                damping_scale = np.maximum(0.5 * damping_scale, here.gram.diagonal())
+                if gain < 0.25:
+                    damping = max(2 * damping, 1e-2 * self._bend(here, damping_scale))
+                elif gain > 0.6:
+                    damping = damping / 5 if damping > 1e-15 else 0.0
+            elif here.newton:
+                here, failures = self.expand(here.beta, False), failures + 1
+            else:
+                damping = max(growth * damping, 1e-2 * self._bend(here, damping_scale))
+                growth, failures = min(2 * growth, 100.0), failures + 1
+        close = self.is_optimal(here, *self.propose(here, None), max(tolerance, _STALLED))
+        return here, close, iteration + 1
+
+    def _bend(self, here: Expansion, damping_scale: Floats) -> float:
+        """The curvature along the undamped step: less damping than this changes nothing."""
+        beta, length = self.propose(here, None)
+        step = (beta - here.beta)[self.free]
+        ratio = 30 * length / (damping_scale @ (step * step) or 1.0)
+        return float(ratio) if ratio > 1e-14 else 1e-14

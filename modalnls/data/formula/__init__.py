@@ -1,0 +1,1 @@
+"""Formulas. Only this package knows patsy's terms and design matrices."""

@@ -1,0 +1,276 @@
+"""The three kinds of formula: patsy's terms, arithmetic, and arithmetic with linear blocks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from modalnls._typing import Floats, Indices
+from modalnls.data.arrays import as_mapping
+from modalnls.data.dataset import (
+    ColumnGroup,
+    Dataset,
+    UserRows,
+    as_table,
+    dummy_levels,
+    read_weights,
+    require_finite,
+    usable_rows,
+)
+from modalnls.data.formula.design import Design
+from modalnls.data.formula.factor import Factor, Value
+from modalnls.data.formula.scope import Scope, is_reserved
+from modalnls.data.formula.syntax import normalize, rename
+from modalnls.data.tables import as_pandas, detached, one_thread_at_a_time, select_rows
+from modalnls.exceptions import FormulaError, listing, unknown
+from modalnls.functions.base import Parameter
+from modalnls.functions.expression import Block, Expression, Program
+
+#: The factors' values, by design and then by label.
+Found = dict[str, dict[str, Value]]
+
+
+@dataclass
+class FormulaEncoder:
+    """Builds X from a table: the plain columns, then each design's.
+
+    A design's columns are named `prefix[column]`, or just `column` under the empty prefix.
+    """
+
+    scope: Scope
+    plain: dict[str, str] = field(default_factory=dict)
+    designs: dict[str, Design] = field(default_factory=dict)
+    dropped: list[str] = field(default_factory=list)
+
+    @property
+    def variables(self) -> list[str]:
+        """The source columns that X is built from."""
+        names = [name for design in self.designs.values() for name in design.variables]
+        return list(dict.fromkeys([*self.plain, *names]))
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of X's columns."""
+        names = [_within(p, name) for p, design in self.designs.items() for name in design.columns]
+        return [*self.plain, *names]
+
+    def span(self, prefix: str) -> slice:
+        """The columns of X that a design fills."""
+        first = len(self.plain)
+        for name, design in self.designs.items():
+            if name == prefix:
+                break
+            first += len(design.columns)
+        return slice(first, first + len(self.designs[prefix].columns))
+
+    def groups(self) -> list[ColumnGroup]:
+        """The terms of every design."""
+        groups = []
+        for prefix, design in self.designs.items():
+            shift = self.span(prefix).start
+            for name, columns, factors, aliases, coding in design.groups:
+                place = range(columns.start + shift, columns.stop + shift)
+                within = frozenset(_within(prefix, factor) for factor in factors)
+                groups.append(
+                    ColumnGroup(_within(prefix, name), place, within, (name, *aliases), coding)
+                )
+        return groups
+
+    def factors(self, variables: pd.DataFrame) -> dict[str, list[Any]]:
+        """Return the levels of the variables that are factors, with the reference first."""
+        orders: dict[str, list[Any]] = {}
+        for design in self.designs.values():
+            orders |= design.level_orders()
+        found = {}
+        for name in filter(self.scope.is_factor, self.variables):
+            levels = pd.Categorical(variables[name]).remove_unused_categories().categories.tolist()
+            order = orders.get(name, [])
+            found[name] = order if set(order) >= set(levels) else levels
+        return found
+
+    def learn(self, found: Found, drop_cols: Any) -> None:
+        """Fix each design's columns, leaving out those named with or without their prefix."""
+        given = (
+            [] if drop_cols is None else [drop_cols] if isinstance(drop_cols, str) else drop_cols
+        )
+        dropped = self.dropped = list(map(str, given))
+        known: dict[str, None] = {}
+        for prefix, design in self.designs.items():
+            inner = [
+                name[len(prefix) + 1 : -1] for name in dropped if name.startswith(f"{prefix}[")
+            ]
+            names = design.learn(found[prefix], {*dropped, *inner})
+            known |= dict.fromkeys([*names, *(_within(prefix, name) for name in names)])
+        if absent := [name for name in dropped if name not in known]:
+            raise ValueError(unknown("column in drop_cols:", absent[0], known))
+
+    def stack(self, values: pd.DataFrame, found: Found, rows: UserRows, kept: Any) -> Floats:
+        """Join the plain columns and the designs' matrices for the `kept` values; check them."""
+        n = len(rows.labels)
+        parts = [values[alias].to_numpy()[kept, None] for alias in self.plain.values()]
+        for prefix, design in self.designs.items():
+            cells = {label: value.cells[kept] for label, value in found[prefix].items()}
+            parts.append(design.matrix(cells, n, rows.describe))
+        X = parts[0] if len(parts) == 1 else np.hstack([np.empty((n, 0)), *parts])
+        require_finite(X, self.columns, rows.labels)
+        return X
+
+    @one_thread_at_a_time()
+    def encode(self, data: Any) -> tuple[Floats, UserRows]:
+        """Return X for the complete rows of `data`, and which those are."""
+        data = as_pandas(data)
+        if isinstance(data, pd.Series):
+            data = data.to_frame() if data.name in self.variables else data.to_frame().T
+        if not isinstance(data, pd.DataFrame | dict):
+            raise TypeError(
+                f"A formula model needs a table or dict with the columns "
+                f"{listing(self.variables)}, not {type(data).__name__}."
+            )
+        table = as_table(as_mapping(data), "The new data")
+        values, used = self.scope.new_values(table, self.variables)
+        if not used.any():
+            return np.zeros((0, len(self.columns))), UserRows(table.index, used, True, table)
+        found = {
+            prefix: {label: factor.new_value(values) for label, factor in design.factors.items()}
+            for prefix, design in self.designs.items()
+        }
+        kept = np.ones(len(values), dtype=bool)
+        for gaps in _gaps(found).values():
+            kept &= ~gaps
+        used[used] = kept.copy()
+        rows = UserRows(table.index, used, True, table)
+        return self.stack(values, found, rows, slice(None) if kept.all() else kept), rows
+
+
+def _gaps(found: Found) -> dict[str, Any]:
+    return {k: v.gaps for part in found.values() for k, v in part.items() if v.gaps.any()}
+
+
+def _within(prefix: str, name: str) -> str:
+    return f"{prefix}[{name}]" if prefix else name
+
+
+def as_frame(data: Any, subset: Any) -> pd.DataFrame:
+    """Return the formula's rows, detached from later changes to the user's table."""
+    data = as_pandas(data)
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        data = pd.DataFrame(data)
+    if not isinstance(data, pd.DataFrame | dict):
+        raise TypeError(f"data must be a table or a dict of columns, not {type(data).__name__}.")
+    table = as_table(data, "data")
+    return detached(table if subset is None else select_rows(table, subset))
+
+
+def read_formula(
+    left: str, encoder: FormulaEncoder, weights: Any, missing: str, drop_cols: Any
+) -> Dataset:
+    """Drop the incomplete rows first, then evaluate both sides on the rest."""
+    scope, table = encoder.scope, encoder.scope.table
+    response = Factor(left, scope, "number")
+    precision = read_weights(
+        UserRows(table.index, np.ones(len(table), dtype=bool), True, table), weights
+    )
+    gaps = scope.gaps()
+    # A term can find more rows incomplete, and then the transforms learn again without those.
+    for last in (False, True):
+        rows = UserRows(
+            table.index, usable_rows(table.index, gaps, precision, missing), True, table
+        )
+        sources = scope.complete_sources(rows.used)
+        values = scope.training_values(sources, len(rows.labels))
+        outcome = response.learn(values)
+        found = {prefix: design.evaluate(values) for prefix, design in encoder.designs.items()}
+        if not (more := _gaps({**found, "~": {left: outcome}})):
+            break
+        for label, gap in more.items():
+            if last:
+                raise FormulaError(
+                    f"{label!r} depends on the other rows, and is missing in "
+                    f"{rows.describe(int(gap.argmax()))} once the incomplete ones are dropped. "
+                    "Make it a column."
+                )
+            gaps[label] = np.zeros(len(table), dtype=bool)
+            gaps[label][rows.used] = gap
+    y = np.asarray(outcome.result)
+    if y.shape != (len(values),) or y.dtype.kind not in "fiub":
+        raise FormulaError(f"The left side, {left!r}, must give one number for each row.")
+    y = y.astype(float)
+    require_finite(y, [left], rows.labels)
+    encoder.learn(found, drop_cols)
+    X = encoder.stack(values, found, rows, slice(None))
+    levels: dict[str, Indices] = dummy_levels(X[:, : len(encoder.plain)], list(encoder.plain))
+    for prefix, design in encoder.designs.items():
+        levels |= design.levels(found[prefix], X[:, encoder.span(prefix)])
+        for label, factor in design.factors.items():
+            factor.examine(values, found[prefix][label])
+    variables = {name: sources[name].array for name in encoder.variables}
+    scope.release()
+    return Dataset(
+        y,
+        X,
+        None if precision is None else precision[rows.used],
+        left,
+        encoder.columns,
+        encoder.groups(),
+        levels,
+        rows,
+        encoder,
+        pd.DataFrame(variables, index=rows.labels),
+        sources,
+        weights_name=weights if isinstance(weights, str) else None,
+    )
+
+
+class Arithmetic:
+    """The right side of a nonlinear formula, read before the data is."""
+
+    def __init__(
+        self, text: str, blocks: Mapping[str, str], start: Sequence[str], scope: Scope
+    ) -> None:
+        self.encoder = FormulaEncoder(scope)
+        # Names such as "xb[x1]" in `start` belong to a block, and are checked with its columns.
+        self._scalars = [name for name in start if name.partition("[")[0] not in blocks]
+        known = [*map(normalize, self._scalars), *blocks]
+        self._aliases: dict[str, str] = {}
+
+        def substitute(name: str, quoted: bool, as_factor: bool) -> str | None:
+            if name in known and name in scope:
+                raise FormulaError(
+                    f"{name!r} is both a column and a parameter or block. Rename one."
+                )
+            if name in scope:
+                self.encoder.plain[name] = scope.alias(name, "number")
+            elif name not in known:
+                if is_reserved(name) and not quoted:
+                    return None
+                error = scope.unknown(name, text, tuple(known))
+                raise FormulaError(f"{error} A parameter must be named in `start`.")
+            return self._aliases.setdefault(name, f"_name_{len(self._aliases)}_")
+
+        self._program = Program(rename(text, substitute))
+        if unused := [name for name in known if self._aliases.get(name) not in self._program.names]:
+            raise FormulaError(
+                f"The formula never uses the parameter {listing(map(repr, unused))}."
+            )
+        if stray := set(self._program.names) - set(self._aliases.values()):
+            raise scope.unknown(stray.pop(), text, tuple(known))
+        self.encoder.designs = {name: Design(terms, scope) for name, terms in blocks.items()}
+
+    def function(self) -> Expression:
+        """Return the mean function, once the designs know their columns."""
+        encoder, alias = self.encoder, self._aliases
+        parameters = [Parameter(name) for name in self._scalars]
+        blocks, columns = {}, encoder.columns
+        for name in encoder.designs:
+            span, first = encoder.span(name), len(parameters)
+            parameters += [Parameter(columns[j], j) for j in range(span.start, span.stop)]
+            blocks[alias[name]] = Block(span, slice(first, len(parameters)))
+        return Expression(
+            self._program,
+            parameters,
+            {alias[name]: j for j, name in enumerate(encoder.plain)},
+            {alias[normalize(name)]: j for j, name in enumerate(self._scalars)},
+            blocks,
+        )

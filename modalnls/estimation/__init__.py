@@ -1,1 +1,0 @@
-"""Estimation on arrays: a mean function, a loss and a penalty, handed to one solver."""

@@ -1,0 +1,119 @@
+"""An estimator is a loss, with the way to start and tune it, and what there is to say about it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.fit import Fit
+from modalnls.core.mstep import Shrinkage
+from modalnls.core.problem import Problem
+from modalnls.core.solver import LOOSE, TIGHT
+from modalnls.estimators.scale import OUTLIER_CUTOFF
+from modalnls.estimators.screen import Suspects
+from modalnls.estimators.start import search_rows
+
+#: A row with less weight than this has no say.
+REJECTED = 0.05
+
+
+class Stage(NamedTuple):
+    """How exactly a fit is tuned, and how far it may widen the bandwidth beyond the best."""
+
+    tolerance: float
+    slack: float = 0.0
+
+
+#: A step of a search; the fit that selection starts from; the fit that is reported. Taking the
+#: very lowest point of a noisy variance curve would flatter the last one's standard errors.
+ROUGH, PILOT, FINAL = Stage(LOOSE), Stage(1e-4), Stage(TIGHT, 0.4)
+
+
+@dataclass(frozen=True)
+class Start:
+    """What is known before a fit of `size` parameters.
+
+    `exact` replaces the search. `factor_levels` lists the rows of each factor level and dummy.
+    `suspects` replaces the screen of X.
+    """
+
+    size: int
+    hint: Floats | None = None
+    exact: Floats | None = None
+    factor_levels: Sequence[Indices] = ()
+    suspects: Suspects | None = None
+
+    def guesses(self, problem: Problem, free: Indices) -> list[Floats]:
+        """List the hint, then the mean function's own guesses, with zeros outside `free`."""
+        given = [] if self.hint is None else [self.hint]
+        rows = problem.thinned(search_rows(len(free))).rows
+        guesses = [*given, *problem.g.guesses(rows.columns(), rows.y)] or [np.zeros(self.size)]
+        mask = np.isin(np.arange(self.size), free)
+        return [np.where(mask & np.isfinite(guess), guess, 0.0) for guess in guesses]
+
+
+class TuningCurve(NamedTuple):
+    """The estimate's relative variance against the bandwidth, in scales, and the range searched."""
+
+    multiples: Floats
+    variances: Floats
+    searched: tuple[float, float]
+
+
+class Estimator(ABC):
+    """A subclass needs `pilot` and `retune`. Selection and the covariance are the same for all."""
+
+    #: Whether rows set aside may stay out of the final fit, if they would move it.
+    may_exclude = False
+    #: Whether outliers get no weight, and whether a mass point draws the fit to it.
+    rejects = drawn_to_mass_point = False
+
+    @abstractmethod
+    def pilot(self, problem: Problem, start: Start, free: Indices, stage: Stage) -> Fit:
+        """Find and tune the fit from nothing."""
+
+    @abstractmethod
+    def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, stage: Stage) -> Fit:
+        """Tune again for another set of parameters, starting at `beta`."""
+
+    def polish(self, fit: Fit, shrinkage: Shrinkage | None = None) -> Fit:
+        """Finish a fit that was solved at fixed tuning."""
+        return fit
+
+    def objective(self, fit: Fit) -> float:
+        """Return the exact loss, summed over every row."""
+        fitted = np.nan_to_num(fit.fitted, nan=np.inf)
+        return float(
+            fit.loss.influence(fit.problem.rows.y, fitted, fit.problem.precision).rho.sum()
+        )
+
+    def outliers(self, fit: Fit) -> Mask:
+        """Mark the rows that lie far from the fit."""
+        return np.abs(fit.residuals) > OUTLIER_CUTOFF * fit.scale
+
+    def is_exact(self, fit: Fit) -> bool:
+        """Say whether the scale is mere rounding. A robust one stops at the resolution."""
+        return fit.scale <= 1.001 * fit.problem.rows.resolution
+
+    def bandwidth(self, fit: Fit) -> float:
+        """Return h, at a row of median spread."""
+        return np.inf
+
+    def tuning_curve(self, fit: Fit) -> TuningCurve | None:
+        """Return the curve that the bandwidth was chosen on, if there is one."""
+        return None
+
+    def facts(self, fit: Fit) -> list[tuple[str, float | str]]:
+        """Return further lines for the summary."""
+        return []
+
+    def notes(self, fit: Fit) -> list[str]:
+        """Say what the fit estimates, where that needs saying."""
+        return []
+
+    def failure(self, fit: Fit) -> str | None:
+        """Say how the fit has broken down, if it has."""
+        return None

@@ -1,0 +1,1 @@
+"""Modal regression: its bandwidth, its spread, and the rows that take part."""

@@ -1,0 +1,87 @@
+"""Choosing the bandwidth h."""
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices
+from modalnls.core.algebra import median
+from modalnls.core.losses import Modal
+from modalnls.core.objective import Objective, inflation
+from modalnls.core.problem import Problem
+from modalnls.core.rows import MANY_ROWS
+from modalnls.core.solver import Solution, solve
+from modalnls.estimators.scale import residual_sizes
+
+#: The bandwidths tried, in scales. Under normal errors the ends are 94% and 99.5% efficient.
+MULTIPLES = 2 * 2 ** np.linspace(0, 1, 9)
+# Rows that a wider kernel draws from beyond the first distance to within the second are captured.
+_FAR, _NEAR = 4.0, 2.5
+
+
+def corrected_residuals(
+    objective: Objective, beta: Floats, free: Indices, fitted: Floats
+) -> Floats:
+    """Return the residuals, enlarged by what each row's own pull has taken from it."""
+    return objective.problem.around(fitted) * inflation(objective.leverage(beta, free, fitted))
+
+
+def relative_variance(residuals: Floats, bandwidths: Floats) -> Floats:
+    """The paper's (2.10), mean(psi**2) / mean(psi')**2, at each bandwidth."""
+    squares = np.minimum((residuals / bandwidths[:, None]) ** 2, 100.0)
+    weights = np.exp(-0.5 * squares)
+    pulls = squares * weights
+    slope = weights.sum(axis=1) - pulls.sum(axis=1)
+    variance = len(residuals) * bandwidths**2 * np.einsum("ij,ij->i", pulls, weights)
+    return np.where(slope > 0, variance / slope**2, np.inf)
+
+
+def widen(
+    problem: Problem, first: Solution, scale: float, free: Indices, tolerance: float, slack: float
+) -> tuple[Modal, Solution]:
+    """From a fit at the narrowest bandwidth, go to the most efficient one that is still safe.
+
+    A wider one is preferred if its variance is within `slack` / sqrt(n) of the least.
+    """
+    beta, narrowest = first.beta, Objective(problem, Modal(MULTIPLES[0] * scale))
+    residuals = corrected_residuals(narrowest, beta, free, first.fitted)
+    far = np.abs(residuals) > _FAR * scale
+    if len(residuals) > 2 * MANY_ROWS:
+        residuals = np.sort(residuals)[
+            len(residuals) // MANY_ROWS // 2 :: len(residuals) // MANY_ROWS
+        ]
+    curve = relative_variance(residuals, MULTIPLES * scale)
+    best = int(np.flatnonzero(curve <= curve.min() * (1 + slack / len(problem) ** 0.5))[-1])
+    allowed = max(2, 0.03 * len(problem))
+    for multiple in MULTIPLES[best::-1]:
+        loss = Modal(float(multiple * scale))
+        solution = solve(
+            Objective(problem, loss), beta, free, tolerance=tolerance, warm=True, after=first
+        )
+        if far.sum() <= allowed:
+            break
+        if (np.abs(problem.around(solution.fitted)[far]) < _NEAR * scale).sum() <= allowed:
+            break
+    return loss, solution
+
+
+def narrow(
+    problem: Problem, beta: Floats, scale: float, free: Indices, tolerance: float
+) -> tuple[Modal, Solution]:
+    """Shrink h in steps to Kemp and Santos Silva's 1.6 median|r| n**(-1/7), following the mode."""
+    bandwidth = MULTIPLES[0] * scale
+    for _ in range(100):
+        target = (
+            1.6
+            * median(residual_sizes(problem.rows, problem.residuals(beta)))
+            * len(problem) ** (-1 / 7)
+        )
+        # With few rows the fit can pass through half of them, and the rule would collapse.
+        target = max(target, 0.1 * scale, problem.rows.resolution)
+        settled = abs(target / bandwidth - 1) < max(tolerance, 1e-6)
+        bandwidth = max(target, 0.7 * bandwidth)
+        loss = Modal(float(bandwidth))
+        precision = tolerance if bandwidth == target else 0.1
+        solution = solve(Objective(problem, loss), beta, free, tolerance=precision)
+        beta = solution.beta
+        if settled:
+            break
+    return loss, solution

@@ -1,0 +1,52 @@
+"""The one map from the solver's parameters to those that the user sees."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from modalnls._typing import Floats, Mask
+from modalnls.core.algebra import collinear_columns
+from modalnls.core.fit import Fit
+from modalnls.estimators.start import search_rows
+
+
+@dataclass(frozen=True)
+class ParameterMap:
+    """Reports the solver's first `size` parameters as they are."""
+
+    size: int
+
+    def values(self, beta: Floats, like: Floats | None = None) -> Floats:
+        """Return the reported parameters; where their sign is arbitrary, that of `like`."""
+        return beta[: self.size]
+
+    def changes(self, beta: Floats, steps: Floats) -> Floats:
+        """Return the map's Jacobian at `beta`, times `steps`."""
+        return steps[: self.size]
+
+    def touched(self, marked: Mask) -> Mask:
+        """Mark the reported parameters that depend on these of the solver's."""
+        return marked[: self.size]
+
+    def undetermined(self, fit: Fit) -> Mask:
+        """Mark the reported parameters that the fit's rows say nothing about."""
+        return self.touched(unidentified(fit))
+
+    def selected(self, fit: Fit) -> Mask:
+        """Mark what was kept: the reported parameters, and then anything else that is selected."""
+        return np.isin(np.arange(self.size), fit.free)
+
+    def fixed(self, fit: Fit) -> dict[str, Mask]:
+        """Mark the kept parameters that have no error, by the reason."""
+        return {"is at its bound, where the usual tests do not apply": self.touched(fit.on_bound())}
+
+
+def unidentified(fit: Fit) -> Mask:
+    """Mark the solver's parameters that the fit's rows cannot tell apart."""
+    collinear = np.zeros(len(fit.beta), dtype=bool)
+    # A few rows are enough to prove full rank; only a failure needs them all.
+    for problem in (fit.used.thinned(search_rows(len(fit.free))), fit.used):
+        collinear[fit.free] = collinear_columns(problem.jacobian(fit.beta, fit.free))
+        if not collinear.any():
+            break
+    return collinear

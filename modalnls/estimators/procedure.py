@@ -1,0 +1,285 @@
+"""What every estimator goes through: pilot fit, path, selection, and the final fit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from modalnls._typing import Floats, Mask
+from modalnls.core.fit import Fit
+from modalnls.core.penalties import SCAD, Penalty
+from modalnls.core.problem import Problem
+from modalnls.core.rows import Rows
+from modalnls.core.terms import Support, Terms
+from modalnls.estimators.base import FINAL, PILOT, ROUGH, Estimator, Start
+from modalnls.estimators.least_squares import LeastSquares
+from modalnls.estimators.parameters import ParameterMap
+from modalnls.estimators.start import UndefinedError
+from modalnls.functions.index import linear
+from modalnls.inference.covariances import CovarianceType, Heteroskedastic
+from modalnls.selection import search
+from modalnls.selection.criterion import Criterion, prices
+from modalnls.selection.forward import grow, is_wide
+from modalnls.selection.path import Path
+from modalnls.selection.untested import untested
+from modalnls.selection.validation import cross_validate
+
+# Rows set aside come back unless that worsens the others' fit at this level of significance.
+_RETURN_LEVEL = 0.01
+STAGES = ("start and tuning", "selection", "final fit", "covariance")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The choices of `fit`, checked. `alpha` is None for automatic choice."""
+
+    estimator: Estimator
+    penalty: Penalty | None = None
+    alpha: float | None = None
+    criterion: str = "ebic"
+    standardize: bool = True
+    cov_type: CovarianceType = field(default_factory=Heteroskedastic)
+    start_params: Floats | None = None
+    #: For a single index, the number of interior knots, if it is given.
+    knots: int | None = None
+    #: Called with the name of each of `STAGES` as it begins.
+    announce: Callable[[str], object] = str
+
+
+class Trace(NamedTuple):
+    """The path, with a row for each alpha."""
+
+    alphas: Floats
+    params: Floats
+    criterion: Floats
+    converged: Mask
+
+
+class Penalized(NamedTuple):
+    """The penalized solution at the chosen alpha, and the terms that the last search changed."""
+
+    beta: Floats
+    added: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a procedure found.
+
+    Attributes
+    ----------
+    fit : Fit
+        The reported fit; its `free` are the selected parameters.
+    shrunk : ndarray of bool
+        The parameters that the penalty still pulls on.
+    trace, penalized : callable or None
+        These compute what selection did not need exactly: the whole path, and its chosen point.
+    pilot : Fit or None
+        The fit before selection, if there was any.
+    controls, untested : tuple of str
+        The terms that were kept because they predict a term in focus, or could not be judged.
+    doubts : tuple of str
+        The reasons that there may be to doubt a single index's direction.
+    """
+
+    fit: Fit
+    shrunk: Mask
+    alpha: float = 0.0
+    trace: Callable[[], Trace] | None = field(default=None, repr=False)
+    penalized: Callable[[], Penalized] | None = field(default=None, repr=False)
+    pilot: Fit | None = field(default=None, repr=False)
+    controls: tuple[str, ...] = ()
+    untested: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Procedure:
+    """Everything that one call of `fit` needs. The bootstrap runs it again on other rows.
+
+    The last `hidden` parameters are the estimator's own, and are not reported.
+    """
+
+    problem: Problem
+    terms: Terms
+    start: Start
+    options: Options
+    hidden: int = 0
+
+    def parameters(self, fit: Fit) -> ParameterMap:
+        """Return the map from a fit's parameters to the reported ones."""
+        return ParameterMap(self.terms.size - self.hidden)
+
+    def is_feasible(self) -> bool:
+        """Say whether there are rows enough."""
+        n = len(self.problem)
+        return n > self.terms.size or (self.options.penalty is not None and is_wide(n, self.terms))
+
+    def run(self) -> Estimate:
+        """Estimate. Floating-point warnings are the caller's to silence."""
+        rest, pilot, stay = self, self._pilot(), list[str]()
+        while found := rest.untested(pilot):
+            stay += rest.terms.named(found)
+            fitted, rest = found <= rest.terms.within(pilot.free), rest.exempting(found)
+            pilot = pilot if fitted else rest._pilot()
+        controls, held = rest._predictors_of_focus(pilot), rest.terms.within(pilot.free)
+        retune, names = (
+            partial(self.options.estimator.retune, start=self.start),
+            rest.terms.named(controls),
+        )
+        if not controls <= held:
+            pilot = retune(
+                pilot, beta=pilot.beta, free=rest.terms.free(held | controls), stage=PILOT
+            )
+        if len(controls) == len(rest.terms) and len(self.terms) and (controls or stay):
+            pilot = retune(pilot, beta=pilot.beta, free=pilot.free, stage=FINAL)
+        return replace(rest.exempting(controls).select(pilot), controls=names, untested=tuple(stay))
+
+    def exempting(self, support: Support) -> "Procedure":
+        """Stop penalizing these terms."""
+        return replace(self, terms=self.terms.without(support)) if support else self
+
+    def untested(self, pilot: Fit) -> Support:
+        """Return the terms that automatic selection has no evidence on."""
+        options = self.options
+        automatic = options.penalty is not None and options.alpha is None and len(self.terms)
+        return untested(pilot, self.terms, options.cov_type) if automatic else Support()
+
+    def grown(self, fit: Fit, cost: Floats) -> Fit:
+        """Add to a fit the terms that pay their price."""
+        retune = self.options.estimator.retune
+        return grow(fit, self.terms, cost, lambda f: retune(f, self.start, f.beta, f.free, ROUGH))
+
+    def _pilot(self) -> Fit:
+        problem, terms, start, options = self.problem, self.terms, self.start, self.options
+        penalized, estimator = options.penalty is not None and len(terms) > 0, options.estimator
+        wide = penalized and is_wide(len(problem), terms)
+        support = frozenset(range(len(terms)))
+        if wide:
+            support = terms.closed(Support() if start.exact is None else terms.nonzero(start.exact))
+        stage = ROUGH if wide else PILOT if penalized else FINAL
+        pilot = estimator.pilot(problem, start, terms.free(support), stage)
+        if not np.isfinite(pilot.solution.loss):
+            raise UndefinedError
+        if wide:
+            pilot = self.grown(pilot, prices("ebic", len(problem), terms, True))
+            pilot = estimator.retune(pilot, start, pilot.beta, pilot.free, PILOT)
+        return pilot
+
+    def _predictors_of_focus(self, pilot: Fit) -> Support:
+        """Regress each focus column of the Jacobian on the others, with the pilot's row weights."""
+        terms, found = self.terms, Support()
+        if self.options.penalty is None or not (terms.focus and len(terms)):
+            return found
+        jacobian = pilot.problem.jacobian(pilot.beta, np.arange(terms.size))
+        jacobian *= np.sqrt(pilot.weights[:, None])
+        # A missed control biases the effect and a spare one costs little, so BIC is used where
+        # the columns are few enough for it.
+        criterion = "ebic" if is_wide(len(jacobian), terms) else "bic"
+        options = Options(LeastSquares(), SCAD(), None, criterion, True, self.options.cov_type)
+        for j in terms.focus:
+            target, jacobian[:, j] = jacobian[:, j].copy(), 0.0
+            problem = Problem(linear, Rows.of(target, jacobian))
+            second = Procedure(problem, replace(terms, focus=()), Start(terms.size), options)
+            found |= terms.nonzero(second.run().fit.beta)
+            jacobian[:, j] = target
+        return terms.closed(found)
+
+    def select(self, pilot: Fit) -> Estimate:
+        """Go from a pilot fit to the final one."""
+        terms, options, n = self.terms, self.options, len(self.problem)
+        estimator, unshrunk = options.estimator, np.zeros(terms.size, dtype=bool)
+        if options.penalty is None or not len(terms):
+            return Estimate(_finish(pilot, estimator), unshrunk)
+        options.announce(STAGES[1])
+        path = Path(pilot, terms, options.penalty, options.standardize, terms.within(pilot.free))
+        cost = prices(options.criterion, n, terms, is_wide(n, terms))
+        criterion = Criterion(pilot, terms, cost, options.cov_type)
+        trace = partial(_trace, path, criterion, options.criterion == "cv")
+        if options.alpha is not None:
+            beta = pilot.beta if self.start.exact is None else self.start.exact
+            fit, shrunk = _penalized(path, options.alpha, beta, estimator)
+            return Estimate(fit, shrunk, options.alpha, trace, pilot=pilot)
+        if options.criterion == "cv":
+            alphas, params, _, converged = _trace(path, criterion)
+            position, losses = cross_validate(path, alphas, options.cov_type)
+            alpha, support = float(alphas[position]), terms.closed(terms.nonzero(params[position]))
+            beta = criterion.refit(support, params[position]).beta
+            trace = partial(Trace, alphas, params, losses, converged)
+        else:
+            alpha, support, beta = search.along_path(criterion, path)
+            support, beta = search.stepwise(criterion, support, beta)
+        if terms.focus:
+            support, beta = search.with_confounders(criterion, support, beta)
+        options.announce(STAGES[2])
+        fit = estimator.retune(pilot, self.start, beta, terms.free(support), FINAL)
+        beside = partial(_beside, path, alpha, support, estimator)
+        return Estimate(_finish(fit, estimator), unshrunk, alpha, trace, beside, pilot)
+
+
+def _beside(path: Path, alpha: float, support: Support, estimator: Estimator) -> Penalized:
+    """Solve at the chosen alpha, and compare its terms with the `support` that was reported."""
+    with np.errstate(all="ignore"):
+        beta = _penalized(path, alpha, path.pilot.beta, estimator)[0].beta
+    before = path.terms.nonzero(beta)
+    return Penalized(beta, path.terms.named(support - before), path.terms.named(before - support))
+
+
+def _penalized(path: Path, alpha: float, beta: Floats, estimator: Estimator) -> tuple[Fit, Mask]:
+    """Solve at `alpha` exactly, and mark the parameters that are still shrunk."""
+    terms, exempt = path.terms, Support()
+    if extra := terms.nonzero(beta) - path.working:
+        path = replace(path, working=path.working | extra)
+    while True:
+        path, solution = path.solve_fully(alpha, beta, exempt=exempt)
+        beta, nonzero = solution.beta, terms.nonzero(solution.beta)
+        # A main effect that its interaction needs is freed from the penalty.
+        if not (missing := terms.closed(nonzero) - nonzero - exempt):
+            break
+        exempt |= missing
+    fit = replace(path.pilot, solution=solution, free=terms.free(nonzero))
+    if not fit.kept.all():
+        whole = replace(fit, kept=np.ones_like(fit.kept))
+        path, solution = path.solve_fully(alpha, beta, whole, exempt)
+        fit = _choose_rows(fit, replace(whole, solution=solution), estimator)
+    shrinkage = path.shrinkage(alpha, exempt)
+    fit = estimator.polish(replace(fit, free=path.free), shrinkage)
+    slopes = path.penalty.derivative(shrinkage.sizes(fit.beta[path.free]), shrinkage.alphas)
+    shrunk = np.zeros(terms.size, dtype=bool)
+    shrunk[path.free] = ((slopes > 0) @ shrinkage.members > 0) & (fit.beta[path.free] != 0)
+    return replace(fit, free=terms.free(terms.closed(terms.nonzero(fit.beta)))), shrunk
+
+
+def _finish(fit: Fit, estimator: Estimator) -> Fit:
+    if not fit.kept.all():
+        whole = replace(fit, kept=np.ones_like(fit.kept))
+        fit = _choose_rows(fit, whole.solved(fit.beta, fit.free, after=fit.solution), estimator)
+    return estimator.polish(fit)
+
+
+def _choose_rows(fit: Fit, whole: Fit, estimator: Estimator) -> Fit:
+    """Take the fit to every row, unless it spoils the fit of the rows that were trusted."""
+    before, after = fit.terms, whole.terms
+    rise = 2 * (after.rho[fit.kept].sum() - before.rho.sum()) * before.curvature.sum()
+    # A few rows can move the fit in only as many directions.
+    df = np.clip(after.weight[~fit.kept].sum(), 1, len(fit.free) or 1)
+    harmless = rise <= special.chdtri(df, _RETURN_LEVEL) * (before.psi @ before.psi)
+    finite = np.isfinite(whole.solution.loss)
+    return whole if finite and (harmless or not estimator.may_exclude) else fit
+
+
+def _trace(path: Path, criterion: Criterion, validated: bool = False) -> Trace:
+    rows = []
+    with np.errstate(all="ignore"):
+        for alpha, solution in path.exact():
+            support = path.terms.closed(path.terms.nonzero(solution.beta))
+            criterion.refit(support, solution.beta)
+            rows.append((alpha, solution.beta, criterion.score(support), solution.converged))
+    trace = Trace(*map(np.array, zip(*rows, strict=True)))
+    if validated:
+        return trace._replace(criterion=cross_validate(path, trace.alphas, criterion.kind)[1])
+    return trace

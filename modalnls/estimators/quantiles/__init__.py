@@ -1,0 +1,1 @@
+"""Composite quantile regression."""

@@ -1,0 +1,1 @@
+"""The single-index varying-coefficient model."""

@@ -1,0 +1,1 @@
+"""What is computed after a fit: refits, checks, predictions, margins and resampling."""

@@ -1,0 +1,162 @@
+"""What makes a fit doubtful. Each finding is a warning, and a note in the summary."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from modalnls._typing import Mask
+from modalnls.core.terms import Terms
+from modalnls.estimators.base import REJECTED
+from modalnls.estimators.parameters import unidentified
+from modalnls.exceptions import (
+    BoundaryWarning,
+    ConvergenceWarning,
+    ExactFitWarning,
+    IdentificationWarning,
+    MassPointWarning,
+    ModalNLSWarning,
+    listing,
+)
+from modalnls.inference.equations import FULL_LEVERAGE, Equations
+from modalnls.postfit.record import Record
+from modalnls.selection.scores import PartialScores
+
+# Smaller clusters are often all outliers by chance.
+_SMALLEST_CLUSTER = 5
+# A level with a parameter of its own always keeps a row or two, wherever they happen to lie.
+_MOST = 0.8
+# In scales. A coefficient on its way to minus infinity is stopped by the tolerance, near here.
+_EXACT = 1e-5
+
+
+def diagnose(record: Record, particular: Iterable[ModalNLSWarning]) -> list[ModalNLSWarning]:
+    """List the findings, the gravest first, with those that are particular to the model."""
+    checks = _single_clusters, _lone_rows, _groups, _response
+    return [*_convergence(record), *particular, *(w for check in checks for w in check(record))]
+
+
+def _convergence(record: Record) -> Iterator[ModalNLSWarning]:
+    if not record.fit.solution.converged:
+        yield ConvergenceWarning(
+            "The fit did not converge: the optimality conditions do not hold at this estimate. "
+            "Try another start or bounds, and check that the data can determine each parameter."
+        )
+
+
+def parameter_findings(record: Record) -> Iterator[ModalNLSWarning]:
+    """Find the parameters that are not identified, or on a bound."""
+    if names := record.named(record.covariance.unidentified):
+        problem = "are not separately identified" if len(names) > 1 else "is not identified"
+        yield IdentificationWarning(
+            f"{listing(names)} {problem}: other values give the same fit, so there is no "
+            "standard error. Remove or fix a parameter, or try another start."
+        )
+    elif names := record.named(_collinear_before_selection(record)):
+        yield IdentificationWarning(
+            f"{listing(names)}: not separately identified in the full model, so it is arbitrary "
+            "which of them selection kept."
+        )
+    if names := record.named(record.fit.on_bound()):
+        yield BoundaryWarning(
+            f"{listing(names)}: the estimate is at its bound, where the usual tests do not apply. "
+            "The other standard errors treat it as fixed."
+        )
+
+
+def _collinear_before_selection(record: Record) -> Mask:
+    pilot, fit = record.estimate.pilot, record.fit
+    if pilot is not None and len(pilot.free) < len(pilot.beta):
+        # A grown pilot never held every column, so look for twins of those that were kept.
+        scores = PartialScores.at(fit, Terms(len(fit.beta)), fit.free, fit.beta)
+        twins: Mask = (scores.remaining == 0) & (scores.explained != 0).any(axis=0)
+        twins[fit.free] = False
+        share = np.abs(scores.explained[:, twins])
+        twins[fit.free] = (share > 1e-6 * share.max(axis=0, initial=0)).any(axis=1)
+        return twins
+    if pilot is None or not pilot.problem.g.has_local_optima:
+        return np.zeros(len(fit.beta), dtype=bool)
+    return unidentified(pilot)
+
+
+def cluster_effects(record: Record) -> Mask:
+    """Mark the parameters with no error that are just the clusters' own, and beside the point."""
+    kind, unseen, layout = record.options.cov_type, record.covariance.unseen, record.layout
+    if not (
+        kind.groupings and unseen.any() and record.solver_names[: len(layout.names)] == layout.names
+    ):
+        return np.zeros_like(unseen)
+    incidental = np.ones_like(unseen)
+    for term in layout.terms:
+        many = len(term.positions) >= max(kind.meat_df, 2)
+        incidental[term.positions] = many | layout.intercepts[term.positions]
+    incidental[list(record.procedure.terms.focus)] = False
+    return unseen & incidental & ~incidental[record.fit.free].all()
+
+
+def _single_clusters(record: Record) -> Iterator[ModalNLSWarning]:
+    kind, estimated = record.options.cov_type, record.covariance.estimated
+    unseen = record.covariance.unseen & ~cluster_effects(record)
+    if not (kind.groupings and unseen.any()):
+        return
+    equations = Equations.of(record.fit, estimated)
+    inside = equations.to_parameters[unseen[estimated]]
+    inside /= np.linalg.norm(inside, axis=1, keepdims=True)
+    shares = {
+        name: ((inside @ v) ** 2).sum() for name, v in kind.blind_directions(equations).items()
+    }
+    least = 0.1 * max(shares.values())
+    clusters = sorted((name for name in shares if shares[name] > least), key=lambda n: -shares[n])
+    yield IdentificationWarning(
+        f"No standard error is given for {listing(record.named(unseen))}: each rests on what a "
+        f"single cluster alone determines ({listing(clusters)}), where the clustered variance is "
+        "zero by construction. An effect must vary within, or between, several clusters."
+    )
+
+
+def _lone_rows(record: Record) -> Iterator[ModalNLSWarning]:
+    if len(lone := np.flatnonzero(record.covariance.leverage > FULL_LEVERAGE)):
+        rows = listing([*map(record.data.rows.describe, lone[:8]), *lone[8:]])
+        resting = listing(record.named(record.covariance.one_row)) or "the fit"
+        yield IdentificationWarning(
+            f"Leverage is 1 in {rows}: the fit passes through such a row whatever its value, so "
+            f"the data cannot check the standard error of {resting}."
+        )
+
+
+def _groups(record: Record) -> Iterator[ModalNLSWarning]:
+    fit, levels, estimator = record.fit, record.data.levels, record.estimator
+    flat = np.abs(fit.residuals) < _EXACT * fit.scale
+    exact = [name for name, rows in levels.items() if len(rows) > 1 and flat[rows].all()]
+    if exact and not estimator.is_exact(fit):
+        yield IdentificationWarning(
+            f"The group with {listing(exact)} is fitted exactly, so its standard error means "
+            "nothing. If its response is 0 throughout, its coefficient has no finite estimate."
+        )
+    if failure := estimator.failure(fit):
+        yield IdentificationWarning(failure)
+    elif estimator.rejects:
+        rejected, kind = (fit.weights < REJECTED) | record.outliers, record.options.cov_type
+        lost = [name for name, rows in levels.items() if rejected[rows].mean() >= _MOST]
+        for way, codes in enumerate(kind.groupings):
+            gone = (np.bincount(codes, ~rejected) == 0) & (np.bincount(codes) >= _SMALLEST_CLUSTER)
+            lost += [kind.describe(way, code) for code in np.flatnonzero(gone).tolist()]
+        if lost:
+            yield IdentificationWarning(
+                f"The group with {listing(lost)} is rejected: all or nearly all of its rows are "
+                "outliers, so the fit says little about it."
+            )
+
+
+def _response(record: Record) -> Iterator[ModalNLSWarning]:
+    data, mass = record.data, record.fit.problem.rows.mass_point
+    if record.estimator.is_exact(record.fit):
+        yield ExactFitWarning(
+            f"The fit is exact for most rows ({(~record.outliers).sum()} of {len(data.y)}), so the "
+            "scale is zero up to rounding and the standard errors mean nothing."
+        )
+    if mass is not None and record.estimator.drawn_to_mass_point:
+        yield MassPointWarning(
+            f"{data.response} has a mass point: {np.mean(data.y == mass):.0%} of its values equal "
+            f"{mass:g}. A robust fit is drawn to it, and may say little about the other rows. "
+            "Consider modelling the two parts separately."
+        )

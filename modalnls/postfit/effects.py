@@ -1,0 +1,281 @@
+"""Marginal effects by variable, through whatever transforms and interactions use it."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from modalnls._typing import Floats, Indices, Mask
+from modalnls.data.columns import as_numbers, holds_times
+from modalnls.data.dataset import Dataset
+from modalnls.exceptions import unknown
+from modalnls.functions.base import MeanFunction, Restricted, Shifted
+from modalnls.functions.catalogue import BUILT_INS
+from modalnls.functions.expression import Expression
+from modalnls.functions.splines import VaryingCoefficients
+from modalnls.postfit import differences
+from modalnls.postfit.differences import MAX_STEPS
+
+# Arithmetic and these functions cannot jump, which spares the usual terms a search for steps.
+_CONTINUOUS = re.compile(
+    r"(C\(\w+\)|(np\.)?(I|center|standardize|exp|expit|log|log1p|log2|log10|sqrt|power)\("
+    r"|[^\W\d]\w*\b(?!\s*[.(])|[\d\s.,:+*()-]|/(?!/))*"
+)
+# The number of rows along which steps are looked for.
+_PROBES = 8
+_ADVICE = "Hold it fixed with atexog to get the other effects."
+
+
+class Mean(NamedTuple):
+    """A fitted mean function, and the positions of the parameters that have a variance."""
+
+    g: MeanFunction
+    beta: Floats
+    free: Indices
+
+
+def _is_continuous(g: MeanFunction) -> bool:
+    if isinstance(g, Restricted | Shifted):
+        return _is_continuous(g.full if isinstance(g, Restricted) else g.inner)
+    if isinstance(g, Expression):
+        return bool(_CONTINUOUS.fullmatch(g.program.source))
+    return isinstance(g, VaryingCoefficients) or type(g) is type(BUILT_INS.get(g.name))
+
+
+class _Design:
+    """X for the rows of a table, with one variable moved. If `pooled`, they count as one row."""
+
+    def __init__(
+        self, data: Dataset, table: pd.DataFrame, own: dict[str, list[int]], pooled: bool
+    ) -> None:
+        self.encoder, self.table, self.own, self.pooled = data.encoder, table, own, pooled
+        self.X = self._encode(table)
+
+    def _encode(self, table: pd.DataFrame) -> Floats:
+        X, rows = self.encoder.encode(table)
+        if not rows.used.all():
+            raise ValueError("A term of the formula has no value there.")
+        # As in Stata, a factor is at its mean when each dummy is at its share.
+        return X[:1] + (X - X[:1]).mean(axis=0) if self.pooled else X
+
+    def moved(self, name: str, rows: Indices, values: Any) -> Floats:
+        if name in self.own:
+            X = self.X[rows]
+            X[:, self.own[name]] = np.asarray(values, dtype=float)[:, None]
+            return X
+        if self.pooled:
+            return np.vstack([self._encode(_with(self.table, name, value)) for value in values])
+        return self._encode(_with(self.table.take(rows).reset_index(drop=True), name, values))
+
+
+def _with(table: pd.DataFrame, name: str, values: Any) -> pd.DataFrame:
+    table = table.copy(deep=False)
+    table[name] = values
+    return table
+
+
+class Effects:
+    """Moves one variable at a time. Each effect is a vector: its value, then its gradient.
+
+    Attributes
+    ----------
+    notes : list of str
+        How steps were treated; complete once `compute` has run.
+    """
+
+    def __init__(self, data: Dataset, used: Mask, mean: Mean, method: str) -> None:
+        self.data, self.mean, self.method = data, mean, method
+        self.notes: list[str] = []
+        table = data.variables[used].reset_index(drop=True)
+        self.factors = data.encoder.factors(table)
+        self.numbers = {
+            str(name): as_numbers(column)
+            for name, column in table.items()
+            if name not in self.factors and not holds_times(column)
+        }
+        self._terms = list(data.columns)
+        for group in data.groups:
+            for j in group.columns:
+                self._terms[j] = (*group.aliases, group.name)[0]
+        words = [set(re.findall(r"\w+", term)) for term in self._terms]
+        self._columns = {}
+        for name in self.numbers:
+            parts = set(re.findall(r"\w+", name))
+            self._columns[name] = [j for j, found in enumerate(words) if parts <= found]
+        # A variable that only appears as itself is moved within X, without the encoder.
+        own = {k: v for k, v in self._columns.items() if {self._terms[j] for j in v} == {k}}
+        self.observed = _Design(data, table, own, False)
+
+    def compute(self, at: str, fixed: Mapping[str, Any], dummy: bool) -> dict[str, Floats]:
+        """Return the effects by name, at a place in `PLACES` and with some variables held."""
+        table = self.observed.table
+        stepped = {name for name in table if name not in self.factors and self._is_stepped(name)}
+        self._place(at, fixed, stepped)
+        effects: dict[str, Floats] = {}
+        for name in table:
+            try:
+                effects.update(self._of(name, name in stepped, name in fixed, dummy))
+            except ValueError as error:
+                raise ValueError(f"Cannot give the effect of {name!r}. {error}") from error
+        return effects
+
+    def _place(self, at: str, fixed: Mapping[str, Any], stepped: set[str]) -> None:
+        table, own = self.observed.table, self.observed.own
+        held = {
+            name: getattr(np, at)(values)
+            for name, values in self.numbers.items()
+            if at != "overall" and (name in own or name not in stepped)
+        }
+        for name, value in fixed.items():
+            if name not in table:
+                raise ValueError(unknown("variable in atexog:", name, table.columns))
+            if np.ndim(value) or pd.isna(value):
+                raise ValueError(f"atexog[{name!r}] must be one value, not {value!r}.")
+            held[name] = value
+        self.placed = self.observed
+        if held or at != "overall":
+            one_row = at != "overall" and len(held) == table.shape[1]
+            table = pd.DataFrame({**table, **held}, table.index[: 1 if one_row else None])
+            try:
+                self.placed = _Design(self.data, table, own, at != "overall")
+            except ValueError as error:
+                place = dict(fixed) or f"the {at}s"
+                raise ValueError(f"The model cannot be evaluated at {place}. {error}") from error
+        self._rows = np.arange(len(self.placed.X))
+        self._fitted = self._response(self.placed.X)[:, 0]
+
+    def _of(self, name: str, stepped: bool, held: bool, dummy: bool) -> dict[str, Floats]:
+        if name in self.factors:
+            levels = self.factors[name]
+            return self._changes(name, levels, [f"{name}[T.{level}]" for level in levels[1:]])
+        if dummy and name in self.numbers and set(np.unique(self.numbers[name])) == {0, 1}:
+            return self._changes(name, [0, 1], [name])
+        if self.observed.table[name].nunique() < 2:
+            return {}
+        if not stepped:
+            return self._slope_and_steps(name, held)
+        return self._ranges(name, held)
+
+    def _response(self, X: Floats) -> Floats:
+        value, jacobian = self.mean.g.linearize(X, self.mean.beta, self.mean.free)
+        if self.method.startswith("ey"):
+            value, jacobian = np.log(np.abs(value)), jacobian / value[:, None]
+        return np.column_stack([value, jacobian])
+
+    def _along(self, name: str, rows: Indices, values: Any) -> Floats:
+        return self._response(self.placed.moved(name, rows, values))
+
+    def _shape(self, name: str, rows: Indices, values: Any) -> Floats:
+        """The observed rows' fit, and the variable's own columns, in which a step stands out."""
+        X = self.observed.moved(name, rows, values)
+        return np.column_stack(
+            [self.mean.g.value(X, self.mean.beta), X[:, self._columns.get(name, [])]]
+        )
+
+    def _at(self, name: str, value: Any) -> Floats:
+        return self._along(name, self._rows, pd.Series([value]).repeat(len(self._rows)).array)
+
+    def _changes(self, name: str, values: Any, labels: list[str]) -> dict[str, Floats]:
+        """The average change from the first value to each of the others."""
+        reference = self._at(name, values[0])
+        changes = ((self._at(name, value) - reference).mean(axis=0) for value in values[1:])
+        return dict(zip(labels, changes, strict=True))
+
+    def _may_jump(self, name: str) -> bool:
+        terms = {self._terms[j] for j in self._columns[name]} - {name}
+        return not (_is_continuous(self.mean.g) and all(map(_CONTINUOUS.fullmatch, terms)))
+
+    def _is_stepped(self, name: str) -> bool:
+        """Say whether the variable has no slope anywhere."""
+        if name not in self.numbers:
+            return True
+        if np.ptp(self.numbers[name]) == 0 or not self._may_jump(name):
+            return False
+        try:
+            return differences.is_flat(partial(self._shape, name), self.numbers[name])
+        except ValueError:
+            # A look-up such as codes[k] has no value between the observed ones.
+            return True
+
+    def _ranges(self, name: str, held: bool) -> dict[str, Floats]:
+        """Treat the ranges of a variable that enters only through steps as a factor's levels."""
+        codes, distinct = pd.factorize(self.observed.table[name], sort=True)
+        fitted = self.mean.g.value(self.observed.X, self.mean.beta)
+        labels = differences.classes(partial(self._shape, name), distinct.array, codes, fitted)
+        if labels is None:
+            # A date with so many steps is a trend, and must not stand in the others' way.
+            return self._refuse(name, held or name not in self.numbers)
+        members = [np.flatnonzero(labels == label) for label in range(labels.max() + 1)]
+        if len(members) == 1:
+            return {name: np.zeros(1 + len(self.mean.free))}
+        base, *ranges = (_describe(distinct, positions) for positions in members)
+        self.notes.append(f"{name} enters through steps; the reference is [{base}].")
+        values = [distinct[positions[0]] for positions in members]
+        return self._changes(name, values, [f"{name}[T.{text}]" for text in ranges])
+
+    def _refuse(self, name: str, leave_out: bool) -> dict[str, Floats]:
+        reason = f"has over {MAX_STEPS} steps, or steps whose place differs from row to row"
+        if not leave_out:
+            raise ValueError(f"It {reason}. {_ADVICE}")
+        self.notes.append(f"{name} is left out: it {reason}.")
+        return {}
+
+    def _jumps(self, name: str) -> Floats:
+        if not self._may_jump(name):
+            return np.zeros((0, 2))
+        # Where a column is at an extreme, whatever multiplies a step in it is not zero.
+        X = self.observed.X
+        X = np.hstack([X[:, self._columns[name]], X[:, :_PROBES]])
+        extremes = pd.unique(np.column_stack([X.argmax(axis=0), X.argmin(axis=0)]).ravel())
+        # Unless g itself can jump, the fit would only blur the columns' steps with its slope.
+        first = int(_is_continuous(self.mean.g))
+        try:
+            return differences.jumps(
+                lambda rows, values: self._shape(name, rows, values)[:, first:],
+                extremes[:_PROBES],
+                self.numbers[name],
+            )
+        except ValueError:
+            self.notes.append(
+                f"Any steps in {name} are left out: not every row can take every value."
+            )
+            return np.zeros((0, 2))
+
+    def _slope_and_steps(self, name: str, held: bool) -> dict[str, Floats]:
+        observed, gaps = self.numbers[name], self._jumps(name)
+        steps = {}
+        for low, high in gaps:
+            below, above = self._at(name, low), self._at(name, high)
+            rise = above - below
+            # A row without the step still rises a little, by its slope.
+            moved = np.abs(rise[:, 0]) > 1e-9 * (np.abs(below[:, 0]) + np.ptp(self._fitted))
+            if len(gaps) > MAX_STEPS or moved.sum() == 1 < len(moved):
+                return self._refuse(name, held)
+            place = 0.0 if abs(high) < 1e-10 * np.ptp(observed) else float(f"{high:.9g}")
+            side = "above" if low == place else "at"
+            steps[f"{name}[step {side} {place:.9g}]"] = (rise * moved[:, None]).mean(axis=0)
+        values = as_numbers(self.placed.table[name])[self._rows]
+        slopes, steep = differences.slopes(
+            partial(self._along, name), values, self._fitted, observed, gaps
+        )
+        if self.method.endswith("ex"):
+            slopes, steep = slopes * values[:, None], steep[values[steep] != 0]
+        if len(steep):
+            raise ValueError(
+                f"The slope is infinite at {name} = {values[steep[0]]:g}. Use atexog to take it "
+                "at another value."
+            )
+        if steps:
+            self.notes.append(f"The effect of {name} is its slope between steps, which are listed.")
+        return {name: slopes.mean(axis=0), **steps}
+
+
+def _describe(distinct: pd.Index, positions: Indices) -> str:
+    """Name a set of the sorted values by its first unbroken run."""
+    run = positions[positions - positions[0] == np.arange(len(positions))]
+    ends = distinct[np.unique(run[[0, -1]])]
+    texts = [f"{end:.7g}" for end in ends] if ends.dtype.kind == "f" else ends.astype(str)
+    return " to ".join(texts) + ", ..." * (len(run) < len(positions))

@@ -1,0 +1,57 @@
+"""Marginal effects with their delta-method covariance."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from modalnls._typing import Floats, Mask
+from modalnls.exceptions import unknown
+from modalnls.postfit.effects import Effects, Mean
+from modalnls.postfit.record import Record
+
+METHODS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
+PLACES = {"overall": "averaged over the rows", "mean": "at the means", "median": "at the medians"}
+# An outlier whose prediction variance is this many times any other row's is a bad leverage point.
+_BAD_LEVERAGE = 4.0
+
+
+def marginal_effects(
+    record: Record, at: Any, method: str, atexog: Mapping[str, Any] | None, dummy: bool
+) -> tuple[list[str], Floats, Floats, list[str]]:
+    """Return the effects' names, values and covariance, and notes on how they were taken."""
+    if isinstance(at, Mapping):
+        at, atexog = "overall", {**at, **(atexog or {})}
+    for name, value, known in (("at", at, PLACES), ("method", method, METHODS)):
+        if not isinstance(value, str) or value not in known:
+            raise ValueError(unknown(f"value for {name}:", value, known))
+    fit, covariance, left_out = record.fit, record.covariance, _bad_leverage(record)
+    mean = Mean(fit.problem.g, fit.beta, covariance.estimated)
+    margins = Effects(record.data, ~left_out, mean, method)
+    if not (effects := margins.compute(at, atexog or {}, dummy)):
+        raise ValueError(" ".join(margins.notes) or "The model has no variables that vary.")
+    table = np.array(list(effects.values()))
+    if not np.isfinite(table).all():
+        name = list(effects)[int(np.isfinite(table).all(axis=1).argmin())]
+        raise ValueError(f"The effect of {name!r} by method={method!r} is not finite in some rows.")
+    rooted = table[:, 1:] @ covariance.root
+    notes = [f"Marginal effects ({METHODS[method]}) on {record.data.response}, {PLACES[at]}."]
+    notes += margins.notes
+    if atexog:
+        notes.append(f"Held fixed: {', '.join(f'{k} = {v}' for k, v in atexog.items())}.")
+    if left_out.any():
+        notes.append(f"{left_out.sum()} outliers far out in the columns are left out.")
+    if (unseen := covariance.blind.marks(table[:, 1:])).any():
+        rooted[unseen] = np.nan
+        notes.append("An effect that rests on a single cluster or row has no standard error.")
+    return list(effects), table[:, 0], rooted @ rooted.T, notes
+
+
+def _bad_leverage(record: Record) -> Mask:
+    fit = record.fit
+    rejected = record.outliers & (fit.weights < 0.01)
+    if not rejected.any() or rejected.all():
+        return np.zeros_like(rejected)
+    variance = fit.prediction_variance()
+    remote = variance > _BAD_LEVERAGE * variance[~rejected].max()
+    return rejected & (remote | ~(np.abs(fit.fitted) < 1e140))

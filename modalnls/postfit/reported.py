@@ -1,0 +1,122 @@
+"""The reported parameters with their covariance, and functions of them by the delta method."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from modalnls._typing import Floats, Mask
+from modalnls.data.formula.syntax import prepare
+from modalnls.exceptions import listing, unknown
+from modalnls.functions.derivatives import central_difference
+from modalnls.functions.expression import Program
+from modalnls.postfit.record import Record
+
+
+@dataclass(frozen=True)
+class Reported:
+    """Estimates whose covariance is `root @ root.T`.
+
+    Attributes
+    ----------
+    unidentified, unseen : ndarray of bool
+        The parameters that the data, or the covariance type, leave without a variance.
+    fixed : dict
+        Other kept parameters that have no error, by the reason.
+    """
+
+    names: list[str]
+    labelled: bool
+    params: Floats
+    root: Floats
+    df: float
+    selected: Mask
+    unidentified: Mask
+    unseen: Mask
+    fixed: dict[str, Mask]
+
+    @classmethod
+    def of(cls, record: Record) -> "Reported":
+        """Take the solver's parameters, and their covariance, through the map."""
+        fit, covariance, parameters = record.fit, record.covariance, record.parameters
+        selected = parameters.selected(fit)[: parameters.size]
+        lost = parameters.touched(covariance.unidentified) | ("no index" in record.estimate.doubts)
+        return cls(
+            record.layout.names,
+            record.data.rows.labelled,
+            parameters.values(fit.beta),
+            parameters.changes(fit.beta, covariance.full_root),
+            covariance.df,
+            selected,
+            selected & lost,
+            selected & parameters.touched(covariance.unseen),
+            parameters.fixed(fit),
+        )
+
+    @cached_property
+    def untestable(self) -> dict[str, Mask]:
+        """Why some parameters have no standard error, in words that follow their names."""
+        return {
+            "was dropped by selection. To test it, name it in focus=[...]": ~self.selected,
+            **self.fixed,
+            "rests on a single cluster or row, so this covariance gives it no error": self.unseen,
+            "is not identified": self.unidentified,
+        }
+
+    @cached_property
+    def errors(self) -> Floats:
+        """The standard errors, with NaN where there is none."""
+        missing = np.any(list(self.untestable.values()), axis=0)
+        return np.where(missing, np.nan, np.hypot.reduce(self.root, axis=1, initial=0.0))
+
+    def refuse_untestable(self, involved: Mask) -> None:
+        """Refuse inference on parameters that have no standard error, saying which and why."""
+        for reason, where in self.untestable.items():
+            if (names := np.array(self.names, dtype=object)[involved & where]).size:
+                raise ValueError(f"{listing(map(repr, names))} {reason}.")
+
+    def delta(self, function: Any) -> tuple[list[str], Floats, Floats]:
+        """Return the labels, values and standard errors of expressions or a callable."""
+        with np.errstate(all="ignore"):
+            if callable(function):
+                effect, gradient = self._differentiate_callable(function)
+                labels = [f"c{j}" for j in range(len(effect))]
+            else:
+                labels = [function] if isinstance(function, str) else list(function)
+                parts = map(self._differentiate_expression, labels)
+                effect, gradient = (np.array(part) for part in zip(*parts, strict=True))
+        if not np.isfinite(effect).all() or not np.isfinite(gradient).all():
+            raise ValueError("The function, or its derivative, is not finite at the estimate.")
+        self.refuse_untestable(np.asarray(gradient.any(axis=0)))
+        return labels, effect, np.linalg.norm(gradient @ self.root, axis=1)
+
+    def _differentiate_callable(self, function: Callable[..., Any]) -> tuple[Floats, Floats]:
+        def evaluate(beta: Floats) -> Floats:
+            argument = pd.Series(beta, self.names, copy=True) if self.labelled else beta.copy()
+            return np.asarray(function(argument), dtype=float).ravel()
+
+        def partial(k: int, j: int) -> float:
+            return central_difference(lambda b: evaluate(b)[[k]], beta, j, effect[[k]])[0][0]
+
+        beta = self.params
+        effect = evaluate(beta)
+        rows = [[partial(k, j) for j in range(len(beta))] for k in range(len(effect))]
+        return effect, np.array(rows)
+
+    def _differentiate_expression(self, text: str) -> tuple[float, Floats]:
+        if not isinstance(text, str):
+            raise TypeError(f"delta takes expressions as strings, or a callable, not {text!r}.")
+        aliases = {name: f"_parameter_{j}_" for j, name in enumerate(self.names)}
+        names = "|".join(map(re.escape, sorted(aliases, key=len, reverse=True)))
+        pattern = rf"(?<![\w.])`?({names})`?(?![\w(\[])"
+        program = Program(prepare(re.sub(pattern, lambda match: aliases[match[1]], text)))
+        if stray := [name for name in program.names if name not in aliases.values()]:
+            raise ValueError(unknown("parameter", stray[0], self.names))
+        self.refuse_untestable(np.isin(list(aliases.values()), program.names))
+        values = dict(zip(aliases.values(), self.params, strict=True))
+        value, partials = program.run(values, program.names)
+        return float(value), np.array([float(partials.get(alias, 0.0)) for alias in values])

@@ -1,0 +1,84 @@
+"""A single-index fit's coefficient functions and their bands, and the doubts about it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from modalnls._typing import Floats
+from modalnls.core.algebra import factorize
+from modalnls.core.solver import LOOSE
+from modalnls.estimators.single_index.procedure import spline_of, with_knots
+from modalnls.exceptions import IdentificationWarning, ModalNLSWarning, listing
+from modalnls.functions.splines import VaryingCoefficients
+from modalnls.inference.sandwich import Covariance, covariance
+from modalnls.postfit.record import Record
+
+# Bands come from a fit with this many more knots, whose bias is small beside its variance.
+_EXTRA_KNOTS = 2
+_DOUBTS = {
+    "no index": (
+        "No index is identified: coefficients that vary fit no better than constant ones, so the "
+        "direction is arbitrary. A linear model describes these data."
+    ),
+    "leftover": (
+        "The residuals still vary along another direction, so one index does not describe the "
+        "data and this direction may be wrong."
+    ),
+    "ambiguous": "A clearly different direction fits about as well, so this one may be wrong.",
+}
+
+
+def function_values(record: Record, u: Floats) -> Floats:
+    """Return the functions at these values of the index, with a column for each."""
+    g, theta = spline_of(record.fit), record.fit.beta
+    _, offset, stretch = g.in_users_units(theta)
+    return g.basis(offset + stretch * u)[0] @ g.coefficients(theta).T
+
+
+class Bands(NamedTuple):
+    """A more flexible fit of the functions. Its standardized index is `offset + stretch * u`."""
+
+    g: VaryingCoefficients
+    theta: Floats
+    covariance: Covariance
+    offset: float
+    stretch: float
+
+    @classmethod
+    def of(cls, record: Record) -> "Bands":
+        """Refit with more knots, if the rows leave room for them."""
+        fit, before = record.fit, spline_of(record.fit)
+        _, offset, stretch = before.in_users_units(fit.beta)
+        if len(fit.free) + _EXTRA_KNOTS * before.masks(fit.free)[1].sum() < fit.kept.sum() / 2:
+            fit = with_knots(fit, len(before.breaks) - 2 + _EXTRA_KNOTS, LOOSE / 100)
+        g, found = spline_of(fit), covariance(fit, record.options.cov_type)
+        sign = float(np.sign(g.direction(fit.beta) @ before.direction(record.fit.beta)))
+        return cls(g, fit.beta, replace(found, leverage=np.zeros(0)), sign * offset, sign * stretch)
+
+    def limits(self, u: Floats, quantile: float) -> tuple[Floats, Floats]:
+        """Return the lower and upper limits at `u`, with a column for each function."""
+        g, basis = self.g, self.g.basis(self.offset + self.stretch * u)[0]
+        roots = self.covariance.full_root[g.first :].reshape(len(g.varying_columns), g.width, -1)
+        half = quantile * np.linalg.norm(basis @ roots, axis=2).T
+        half[:, self.covariance.unidentified[g.first :].reshape(-1, g.width).any(axis=1)] = np.nan
+        centre = basis @ g.coefficients(self.theta).T
+        return centre - half, centre + half
+
+
+def index_findings(record: Record, u: Floats, names: list[str]) -> Iterator[ModalNLSWarning]:
+    """Doubt the direction, and find the functions, by these names, that are not identified."""
+    doubts = record.estimate.doubts
+    yield from (IdentificationWarning(_DOUBTS[doubt]) for doubt in doubts[:1])
+    z = record.data.X[:, spline_of(record.fit).varying_columns]
+    collinear, constant = (factorize(np.column_stack([z, c]))[2] for c in (u, np.ones(len(z))))
+    if collinear[-1] and constant[-1]:
+        yield IdentificationWarning(
+            "The index is a combination of the varying columns "
+            f"{listing(np.array(names)[collinear[:-1]])}, so their functions and the constant's "
+            "are not separately identified: a straight line can move between them. Take one of "
+            "these columns out of the varying part."
+        )
+    elif (lost := record.named(record.covariance.unidentified)) and not doubts:
+        yield IdentificationWarning(f"{listing(lost)}: not separately identified.")

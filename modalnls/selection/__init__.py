@@ -1,0 +1,1 @@
+"""Choosing the terms: the path proposes them, and one criterion decides."""

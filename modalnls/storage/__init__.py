@@ -1,0 +1,1 @@
+"""Saving and loading. `docs/saving.rst` describes the format."""

@@ -1,0 +1,137 @@
+"""The file's name for each part of a fit, and for its fields.
+
+The left side of every pair here is the format, and never changes. The right side follows the code.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from modalnls._typing import Floats
+from modalnls.core.losses import Modal, Squared
+from modalnls.core.penalties import MCP, SCAD, AdaptiveLasso, Bridge, Lasso, Penalty
+from modalnls.estimators.least_squares import LeastSquares
+from modalnls.estimators.modal.estimator import ModalRegression
+from modalnls.estimators.modal.spread import Spread
+from modalnls.estimators.procedure import Trace
+from modalnls.estimators.quantiles.estimator import CompositeLoss, CompositeQuantiles
+from modalnls.functions.splines import VaryingCoefficients
+from modalnls.inference.covariances import Autocorrelated, Classical, Clusters, Heteroskedastic
+from modalnls.inference.sandwich import BlindSpots, Covariance
+from modalnls.models.quantiles import MAX_QUANTILES
+
+
+@dataclass(frozen=True)
+class Part:
+    """A class, and its fields as "file's name" or "file's name:attribute".
+
+    Its arrays have at most `ndim` dimensions and `size` cells, so that none can broadcast.
+    """
+
+    cls: type
+    fields: str = ""
+    ndim: int = 1
+    size: float = np.inf
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        """The attribute for each of the file's names."""
+        return {field.partition(":")[0]: field.rpartition(":")[2] for field in self.fields.split()}
+
+
+PARTS = {
+    "modal regression": Part(ModalRegression, "bandwidth:bandwidth_rule spread:spread_rule"),
+    "least squares": Part(LeastSquares),
+    "composite quantiles": Part(
+        CompositeQuantiles, "levels:quantiles weights adds_constant", size=MAX_QUANTILES
+    ),
+    "modal loss": Part(Modal, "bandwidth"),
+    "squared loss": Part(Squared),
+    "composite loss": Part(
+        CompositeLoss,
+        "levels:quantiles weights offsets shares smoothing unit centre scale",
+        size=MAX_QUANTILES,
+    ),
+    "splines": Part(
+        VaryingCoefficients,
+        "index_columns varying_columns centre spread:deviations masses anchor breaks",
+    ),
+    "spread": Part(Spread, "offset exponent typical low high centre"),
+    "heteroskedastic": Part(Heteroskedastic, "order"),
+    "classical": Part(Classical),
+    "clusters": Part(Clusters, "codes use_correction", ndim=2),
+    "autocorrelation": Part(Autocorrelated, "maxlags rows use_correction order"),
+    "path": Part(Trace, "alphas params criterion converged", ndim=2),
+    "blind spots": Part(BlindSpots, "directions to_parameters", ndim=2),
+    "covariance": Part(
+        Covariance,
+        "root xi omega df estimated unidentified one_row leverage repaired blind",
+        ndim=2,
+    ),
+    "scad": Part(SCAD, "a"),
+    "mcp": Part(MCP, "a"),
+    "lasso": Part(Lasso),
+    "adaptive lasso": Part(AdaptiveLasso, "gamma"),
+    "bridge": Part(Bridge, "q"),
+}
+_KINDS = {part.cls: kind for kind, part in PARTS.items()}
+
+
+@dataclass(frozen=True)
+class _UnsavedPenalty(Penalty):
+    """Stands in for a user's penalty, which only the bootstrap would need."""
+
+    label: str
+
+    def value(self, size: Floats, alpha: Floats) -> Floats:
+        raise TypeError(
+            f"The penalty {self.label} is not in the file. Pass it to load as penalty=."
+        )
+
+    derivative = value
+
+    def __str__(self) -> str:
+        return self.label
+
+
+def is_part(value: Any) -> bool:
+    """Say whether the format has a name for this."""
+    return type(value) in _KINDS
+
+
+def pack(value: Any) -> dict[str, Any] | None:
+    """Describe a part, or None, in the file's words."""
+    if is_part(value):
+        kind = _KINDS[type(value)]
+        fields = {name: getattr(value, own) for name, own in PARTS[kind].attributes.items()}
+        return {"kind": kind, **{k: pack(v) if is_part(v) else v for k, v in fields.items()}}
+    if isinstance(value, Penalty):
+        return {"kind": "user's penalty", "label": str(value)}
+    if value is not None:
+        raise TypeError(
+            f"A file holds no code, so it cannot hold {type(value).__name__}. Use pickle."
+        )
+    return None
+
+
+def unpack(record: dict[str, Any] | None) -> Any:
+    """Build the part that `pack` described."""
+    if record is None:
+        return None
+    if record["kind"] == "user's penalty":
+        return _UnsavedPenalty(record["label"])
+    part, values = PARTS[record["kind"]], {}
+    for name, own in part.attributes.items():
+        if isinstance(value := record[name], dict):
+            values[own] = unpack(value)
+        else:
+            check(np.ndim(value) <= part.ndim and np.size(value) <= part.size, "a part")
+            values[own] = tuple(value) if isinstance(value, list) else value
+    return part.cls(**values)
+
+
+def check(sound: object, what: str) -> None:
+    """Refuse a file whose sizes do not fit together."""
+    if not sound:
+        raise IndexError(f"{what} has an impossible size")

@@ -1,0 +1,206 @@
+"""Reads a file: builds its model again, and attaches the fitted numbers. It never refits."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from functools import partial
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from modalnls import exceptions
+from modalnls.core.fit import Fit
+from modalnls.core.objective import Objective
+from modalnls.core.penalties import Penalty
+from modalnls.core.problem import Problem
+from modalnls.core.solver import Solution
+from modalnls.data.dataset import UserRows
+from modalnls.data.formula.design import MAX_COLUMNS
+from modalnls.data.formula.scope import Untrusted
+from modalnls.data.formula.syntax import split_formula
+from modalnls.estimators.procedure import Estimate, Options, Penalized
+from modalnls.results.fitted import Fitted, ResultsWrapper
+from modalnls.storage import archive, version_1
+from modalnls.storage.cost import refuse_costly
+from modalnls.storage.models import MODELS
+from modalnls.storage.parts import check, unpack
+from modalnls.storage.writing import FORMAT, VERSION
+
+#: For each earlier format, what restates its documents in the next.
+_UPGRADES = {1: version_1.upgrade}
+
+
+class _SavedRows(UserRows):
+    """Rows whose dropped labels are unknown: in `index`, each repeats the label of a used row."""
+
+    @property
+    def _alone(self) -> UserRows:
+        return UserRows(self.labels, np.ones(len(self.labels), dtype=bool), self.labelled)
+
+    def describe(self, position: int) -> str:
+        return UserRows.describe(self._alone if self.labels.is_unique else self, position)
+
+    def align(self, values: Any, name: str) -> pd.Series:
+        if not (self.labelled and isinstance(values, pd.Series | pd.DataFrame)):
+            return super().align(values, name)
+        if len(values) == len(self.used) and values.index[self.used].equals(self.labels):
+            values = values[self.used]
+        return self._alone.align(values, name)
+
+
+def load(
+    path: str | PathLike[str],
+    g: Any = None,
+    *,
+    jac: Any = None,
+    penalty: Penalty | None = None,
+    namespace: Mapping[str, Any] | None = None,
+    trusted: bool = False,
+) -> ResultsWrapper:
+    """Read a fit that `save` wrote. Code is never stored, so your own is passed again.
+
+    Parameters
+    ----------
+    path : str or path
+    g, jac : callable, optional
+        The model's, if g was not a built-in or a formula. It must reproduce the saved fit.
+    penalty : Penalty, optional
+        Your own penalty, if the fit had one; only the bootstrap needs it.
+    namespace : dict, optional
+        Your own functions that the formula calls.
+    trusted : bool
+        Whether the file's formula may run any Python code. By default it is held to arithmetic,
+        known functions and `namespace`, and to work that is sure to be small.
+
+    Returns
+    -------
+    Results
+    """
+    document = _read(path)
+    try:
+        while document["version"] < VERSION:
+            document = _UPGRADES[document["version"]](document)
+        model = _build(document, g, jac, namespace or {}, trusted)
+        for kept in document["restrictions"]:
+            check(np.ndim(kept) == 1 and len(kept) <= model.terms.size, "a restriction")
+            model = model.restricted(kept)
+        return ResultsWrapper(_attach(model, document["fit"], penalty))
+    except (LookupError, AttributeError, TypeError, ArithmeticError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}.") from error
+
+
+def _read(path: str | PathLike[str]) -> dict[str, Any]:
+    try:
+        document = archive.read(path)
+        kind, version = document["format"], int(document["version"])
+    except (FileNotFoundError, PermissionError, IsADirectoryError):
+        raise
+    except Exception as error:
+        raise ValueError(f"{path} is damaged, or is not a fit saved by modalnls.") from error
+    if kind != FORMAT:
+        raise ValueError(f"{path} is not a fit saved by modalnls.")
+    if version > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, from a newer modalnls; this one reads up to "
+            f"{VERSION}. Upgrade modalnls."
+        )
+    return document
+
+
+def _build(
+    document: dict[str, Any], g: Any, jac: Any, namespace: Mapping[str, Any], trusted: bool
+) -> Any:
+    data, (cls, family) = document["data"], MODELS[document["model"]["kind"]]
+    described, used = family(document["model"]), data["used"]
+    check(used.dtype == bool and used.ndim == 1, "the list of rows")
+    keywords = {"weights": data["weights"], **described.keywords(g, jac, "formula" in data)}
+    if "formula" in data:
+        columns = dict(data["table"])
+        check(all(column.shape == (used.sum(),) for column in columns.values()), "a column")
+        names = {"pd": pd, "pandas": pd, **dict(data["constants"]), **namespace}
+        if not trusted:
+            left, right = split_formula(data["formula"])
+            refuse_costly(
+                left, described.term_lists(right, keywords.get("g"), names), names | columns
+            )
+        keywords |= {
+            "drop_cols": data["drop_cols"],
+            "namespace": names if trusted else Untrusted(names),
+        }
+        table = pd.DataFrame(columns, pd.RangeIndex(used.sum()))
+        model = cls.from_formula(data["formula"], table, **keywords)
+    else:
+        y, X = pd.Series(data["y"], name=data["response"]), data["X"]
+        exog = X if data["columns"] is None else pd.DataFrame(X, columns=data["columns"])
+        model = cls(y, *described.tables(exog), **keywords)
+    if model.layout.names != (saved := described.names()):
+        raise ValueError(f"The rebuilt model has the parameters {model.layout.names}, not {saved}.")
+    model.dataset = replace(model.dataset, weights_name=data["weights name"])
+    if len(index := data["index"]) == len(used):
+        return model.relabelled(index, used, data["labelled"])
+    check(len(index) == used.sum(), "the index")
+    model = model.relabelled(index[np.maximum(used.cumsum() - 1, 0)], used, data["labelled"])
+    rows = model.dataset.rows
+    rows = _SavedRows(**{field.name: getattr(rows, field.name) for field in fields(rows)})
+    model.dataset = replace(model.dataset, rows=rows)
+    return model
+
+
+def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None) -> Fitted:
+    options = Options(
+        estimator=unpack(saved["method"]),
+        penalty=penalty or unpack(saved["penalty"]),
+        alpha=saved["given alpha"],
+        criterion=saved["criterion"],
+        standardize=saved["standardize"],
+        cov_type=unpack(saved["cov type"]),
+        start_params=saved["start params"],
+        knots=saved["given knots"],
+    )
+    procedure, (added, dropped, controls) = model.procedure(options), map(tuple, saved["changes"])
+    estimate = Estimate(
+        fit=_fit(procedure.problem, saved),
+        shrunk=saved["shrunk"],
+        alpha=saved["alpha"],
+        trace=saved["path"] and partial(unpack, saved["path"]),
+        penalized=partial(Penalized, saved["params penalized"], added, dropped),
+        controls=controls,
+        untested=tuple(saved["untested"]),
+        doubts=tuple(saved["doubts"]),
+    )
+    record = model.record(procedure, estimate, unpack(saved["covariance"]))
+    results = model.results(replace(record, typical_weight=saved["typical weight"]))
+    warned = [(name, text) for name, text in saved["warnings"] if name.endswith("Warning")]
+    results.findings = [getattr(exceptions, name)(text) for name, text in warned]
+    return results
+
+
+def _fit(problem: Problem, saved: dict[str, Any]) -> Fit:
+    _check_sizes(saved, problem)
+    beta, free, kept, rows = saved["params"], saved["selected"], saved["kept rows"], problem.rows
+    problem = replace(problem, g=unpack(saved["splines"]) or problem.g)
+    loss, spread = unpack(saved["loss"]), unpack(saved["spread"])
+    with np.errstate(all="ignore"):
+        problem = problem.with_spread(spread and rows.root_weights / saved["precision"])
+        slack = 1e-9 * np.median(np.abs(rows.y))
+        if not np.allclose(problem.fitted(beta), saved["fitted"], 1e-7, slack, equal_nan=True):
+            raise ValueError("g does not reproduce the saved fit. Pass the function that it used.")
+        expansion = Objective(problem.subset(kept), loss).expand(beta, free)
+    solution = Solution(expansion, saved["converged"])
+    return Fit(problem, kept, loss, free, solution, saved["scale"], spread)
+
+
+def _check_sizes(saved: dict[str, Any], problem: Problem) -> None:
+    """Refuse numbers whose products would be far larger than the data."""
+    for name in ("fitted", "kept rows", "precision"):
+        check(np.shape(saved[name]) == problem.rows.y.shape, name)
+    beta, free, covariance = saved["params"], saved["selected"], saved["covariance"]
+    check(beta.ndim == free.ndim == 1 and np.ndim(saved["scale"]) == 0, "the estimate")
+    check(len(np.unique(free)) == len(free) and saved["kept rows"].dtype == bool, "selected")
+    check(len(covariance["unidentified"]) == len(beta), "the covariance")
+    width = max(len(free), covariance["root"].shape[1])
+    check(len(beta) * width <= 2 * problem.rows.X.size + MAX_COLUMNS**2, "the covariance")
+    if (splines := unpack(saved["splines"])) is not None:
+        check(max(splines.width, splines.size) <= min(len(beta), MAX_COLUMNS), "the splines")
+        check(len(splines.masses) == len(splines.varying_columns), "the splines")

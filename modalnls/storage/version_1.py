@@ -1,0 +1,30 @@
+"""Reads a document of format 1, by restating it in format 2. Nothing here may change."""
+
+from typing import Any
+
+import numpy as np
+
+from modalnls.data.formula.scope import UNTYPED
+
+
+def upgrade(document: dict[str, Any]) -> dict[str, Any]:
+    """Return the same fit, with the meaning that it had, as a document of format 2."""
+    data: dict[str, Any]
+    data, fit = {**document["data"], "weights name": None}, dict(document["fit"])
+    if "formula" in data:
+        # The mark is one of the formula's constants, so it is saved again with them.
+        data |= {"drop_cols": None, "constants": [*data["constants"], [UNTYPED, True]]}
+    name, dependence, nothing = fit["cov type"], fit.pop("dependence"), np.zeros((0, 0))
+    if dependence is not None:
+        fit["cov type"] = {"order": None, **dependence}
+    elif name == "nonrobust":
+        fit["cov type"] = {"kind": "classical"}
+    else:
+        fit["cov type"] = {"kind": "heteroskedastic", "order": int(name.removeprefix("HC"))}
+    blind = {"kind": "blind spots", "directions": nothing, "to_parameters": nothing}
+    fit |= {
+        "covariance": {**fit["covariance"], "blind": blind},
+        "untested": [],
+        "typical weight": 1.0,
+    }
+    return {**document, "version": 2, "data": data, "fit": fit}

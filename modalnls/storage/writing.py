@@ -1,0 +1,100 @@
+"""Writes the newest format: the data used, the model's arguments, and the fitted numbers."""
+
+from datetime import date, timedelta
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from modalnls.data.arrays import ColumnEncoder
+from modalnls.data.formula.encoder import FormulaEncoder
+from modalnls.models.base import DataModel
+from modalnls.results.fitted import Fitted
+from modalnls.storage import archive
+from modalnls.storage.models import MODELS
+from modalnls.storage.parts import is_part, pack
+
+FORMAT, VERSION = "modalnls results", 2
+
+
+def save(results: Fitted, path: str | PathLike[str]) -> None:
+    """Write a fit to a file."""
+    model, restrictions = results.model, list[Any]()
+    while model.unrestricted is not None:
+        restrictions.insert(0, model.g.kept)
+        model = model.unrestricted
+    kind = next(kind for kind, (cls, _) in MODELS.items() if isinstance(model, cls))
+    document = {"format": FORMAT, "version": VERSION, "data": _data(model)}
+    document["model"] = {"kind": kind, **MODELS[kind][1].describe(model)}
+    archive.write(path, {**document, "restrictions": restrictions, "fit": _fit(results)})
+
+
+def _data(model: DataModel) -> dict[str, Any]:
+    data, encoder = model.dataset, model.dataset.encoder
+    record = {"index": data.rows.labels, "used": data.rows.used, "labelled": data.rows.labelled}
+    record |= {
+        "weights": data.weights,
+        "weights name": data.weights_name,
+        "response": data.response,
+    }
+    if isinstance(encoder, ColumnEncoder):
+        return record | {
+            "y": data.y,
+            "X": data.X,
+            "columns": data.columns if encoder.named else None,
+        }
+    assert isinstance(encoder, FormulaEncoder)
+    constants = [[k, _constant(v)] for k, v in encoder.scope.outside.items() if _is_constant(v)]
+    columns = [[name, column] for name, column in data.sources.items()]
+    record |= {"formula": model.formula, "drop_cols": encoder.dropped}
+    return record | {"table": columns, "constants": constants}
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _is_constant(list(value.items()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_constant, value))
+    plain = int | float | str | date | timedelta | np.number | np.bool_ | np.datetime64 | None
+    return isinstance(value, plain) or (isinstance(value, np.ndarray) and value.dtype != object)
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {"$mapping": [[key, _constant(item)] for key, item in value.items()]}
+    return list(map(_constant, value)) if isinstance(value, list | tuple) else value
+
+
+def _fit(results: Fitted) -> dict[str, Any]:
+    record, penalized = results.record, results.penalized
+    fit, estimate, options = record.fit, record.estimate, record.options
+    return {
+        "params": fit.beta,
+        "selected": fit.free,
+        "splines": pack(fit.problem.g) if is_part(fit.problem.g) else None,
+        "given knots": options.knots,
+        "doubts": estimate.doubts,
+        "fitted": fit.fitted,
+        "kept rows": fit.kept,
+        "precision": fit.problem.precision,
+        "typical weight": record.typical_weight,
+        "loss": pack(fit.loss),
+        "scale": fit.scale,
+        "spread": pack(fit.spread),
+        "converged": results.converged,
+        "params penalized": penalized.beta,
+        "shrunk": estimate.shrunk,
+        "alpha": estimate.alpha,
+        "changes": [penalized.added, penalized.dropped, estimate.controls],
+        "untested": estimate.untested,
+        "path": pack(results.trace if results.was_penalized else None),
+        "method": pack(options.estimator),
+        "penalty": pack(options.penalty),
+        "given alpha": options.alpha,
+        "criterion": options.criterion,
+        "standardize": options.standardize,
+        "start params": options.start_params,
+        "cov type": pack(options.cov_type),
+        "covariance": pack(record.covariance),
+        "warnings": [[type(finding).__name__, str(finding)] for finding in results.findings],
+    }
