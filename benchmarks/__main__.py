@@ -9,7 +9,15 @@ from joblib import parallel_config
 from benchmarks.runner import Runner
 from benchmarks.table import render
 
-STUDIES = ("selection", "robustness", "inference", "single_index", "comparison", "speed")
+STUDIES = (
+    "selection",
+    "robustness",
+    "inference",
+    "single_index",
+    "comparison",
+    "real_data",
+    "speed",
+)
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
 
 
