@@ -12,9 +12,9 @@ from modalnls.core.fit import Fit
 from modalnls.core.mstep import Shrinkage
 from modalnls.core.problem import Problem
 from modalnls.core.solver import LOOSE, TIGHT
+from modalnls.estimators.descent import search_rows
 from modalnls.estimators.scale import OUTLIER_CUTOFF
 from modalnls.estimators.screen import Suspects
-from modalnls.estimators.start import search_rows
 
 #: A row with less weight than this has no say.
 REJECTED = 0.05

@@ -12,8 +12,8 @@ from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.solver import solve
 from modalnls.estimators.base import Estimator, Stage, Start
+from modalnls.estimators.descent import best_descent
 from modalnls.estimators.scale import OUTLIER_CUTOFF, robust_scale
-from modalnls.estimators.start import best_descent
 
 
 @dataclass(frozen=True)

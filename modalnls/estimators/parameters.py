@@ -7,7 +7,7 @@ import numpy as np
 from modalnls._typing import Floats, Mask
 from modalnls.core.algebra import collinear_columns
 from modalnls.core.fit import Fit
-from modalnls.estimators.start import search_rows
+from modalnls.estimators.descent import search_rows
 
 
 @dataclass(frozen=True)

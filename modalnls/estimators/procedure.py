@@ -15,9 +15,9 @@ from modalnls.core.problem import Problem
 from modalnls.core.rows import Rows
 from modalnls.core.terms import Support, Terms
 from modalnls.estimators.base import FINAL, PILOT, ROUGH, Estimator, Start
+from modalnls.estimators.descent import UndefinedError
 from modalnls.estimators.least_squares import LeastSquares
 from modalnls.estimators.parameters import ParameterMap
-from modalnls.estimators.start import UndefinedError
 from modalnls.functions.index import linear
 from modalnls.inference.covariances import CovarianceType, Heteroskedastic
 from modalnls.selection import search

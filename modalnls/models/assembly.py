@@ -12,7 +12,7 @@ from modalnls.core.terms import Terms
 from modalnls.data.dataset import Dataset
 from modalnls.data.formula.syntax import as_call
 from modalnls.data.parameters import Layout, by_name, finite_numbers
-from modalnls.estimators.start import search_rows
+from modalnls.estimators.descent import search_rows
 from modalnls.exceptions import IdentificationError, listing
 from modalnls.functions.base import MeanFunction, Parameter
 from modalnls.functions.catalogue import BUILT_INS

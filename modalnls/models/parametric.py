@@ -17,8 +17,8 @@ from modalnls.data.formula.scope import Scope
 from modalnls.data.formula.syntax import cut_blocks, split_formula
 from modalnls.data.parameters import Layout, by_name
 from modalnls.estimators.base import Start
+from modalnls.estimators.descent import UndefinedError
 from modalnls.estimators.procedure import Estimate, Options, Procedure
-from modalnls.estimators.start import UndefinedError
 from modalnls.exceptions import FormulaError, listing
 from modalnls.functions.base import MeanFunction, Restricted
 from modalnls.functions.index import linear

@@ -10,9 +10,9 @@ import numpy as np
 from modalnls.core.algebra import factorize
 from modalnls.core.penalties import Penalty
 from modalnls.data.parameters import finite_numbers
+from modalnls.estimators.descent import search_rows
 from modalnls.estimators.procedure import Options, Procedure
 from modalnls.estimators.quantiles.estimator import CompositeQuantiles
-from modalnls.estimators.start import search_rows
 from modalnls.functions.base import MeanFunction, Parameter, Shifted
 from modalnls.functions.user import nudge
 from modalnls.models.parametric import PenalizedModel

@@ -11,13 +11,14 @@ from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.solver import solve
 from modalnls.estimators.base import REJECTED, Estimator, Stage, Start, TuningCurve
+from modalnls.estimators.descent import search_rows
 from modalnls.estimators.modal import bandwidth as bandwidths
 from modalnls.estimators.modal.anchor import Anchor, iterate, narrowest
 from modalnls.estimators.modal.readmission import readmit, rescue_levels
 from modalnls.estimators.modal.spread import Spread, choose_spread, spread_varies
 from modalnls.estimators.scale import robust_scale
 from modalnls.estimators.screen import Suspects, screen
-from modalnls.estimators.start import robust_start, rough_start, search_rows
+from modalnls.estimators.start import robust_start, rough_start
 from modalnls.inference.checks import skewness
 
 # The spread is tested, and its form chosen, on this many rows; its exponent is then fitted on all.

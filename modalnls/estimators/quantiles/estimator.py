@@ -14,9 +14,10 @@ from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.solver import Solution, solve
 from modalnls.estimators.base import Estimator, Stage, Start
+from modalnls.estimators.descent import search_rows
 from modalnls.estimators.quantiles.vertex import CheckProblem
 from modalnls.estimators.scale import OUTLIER_CUTOFF, robust_scale
-from modalnls.estimators.start import rough_start, search_rows
+from modalnls.estimators.start import rough_start
 
 # Silverman's rule, 0.9 n**(-1/5) standard deviations, as the scale of a logistic kernel.
 _SMOOTHING = 0.5

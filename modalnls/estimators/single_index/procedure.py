@@ -15,12 +15,13 @@ from modalnls.core.problem import Problem
 from modalnls.core.solver import LOOSE, solve
 from modalnls.core.terms import Terms
 from modalnls.estimators.base import FINAL, PILOT, ROUGH
+from modalnls.estimators.descent import search_rows
 from modalnls.estimators.parameters import ParameterMap
 from modalnls.estimators.procedure import Estimate, Procedure
 from modalnls.estimators.scale import m_scale
 from modalnls.estimators.screen import screen
 from modalnls.estimators.single_index.directions import Candidate, Scan
-from modalnls.estimators.start import least_absolute, search_rows
+from modalnls.estimators.start import least_absolute
 from modalnls.exceptions import EstimationError
 from modalnls.functions.index import linear, regress
 from modalnls.functions.splines import DEGREE, VaryingCoefficients
