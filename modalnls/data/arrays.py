@@ -7,20 +7,9 @@ import numpy as np
 import pandas as pd
 
 from modalnls._typing import Floats, Mask
-from modalnls.data.columns import as_numbers
-from modalnls.data.dataset import (
-    ColumnGroup,
-    Dataset,
-    UserRows,
-    as_series,
-    as_table,
-    constant_columns,
-    dummy_levels,
-    read_weights,
-    require_finite,
-    usable_rows,
-)
-from modalnls.data.tables import as_pandas, detached, is_pandas, one_thread_at_a_time
+from modalnls.data.columns import as_numbers, constant_columns, dummy_levels, require_finite
+from modalnls.data.dataset import Dataset, Term, UserRows, as_series, read_weights
+from modalnls.data.tables import as_pandas, as_table, detached, is_pandas, one_thread_at_a_time
 from modalnls.exceptions import listing
 
 # Results compute some things on demand, so they keep their own X unless memory forbids.
@@ -48,13 +37,10 @@ def read_arrays(endog: Any, exog: Any, weights: Any, missing: str, name: str = "
         table.index = index
     columns = column_names(table, named)
     y, X = as_numbers(response).copy(), numeric_matrix(table, columns)
-    labelled = is_pandas(endog) or is_pandas(exog)
-    source = table if named else None
-    precision = read_weights(
-        UserRows(index, np.ones(len(y), dtype=bool), labelled, source), weights
-    )
+    rows = UserRows.every(index, is_pandas(endog) or is_pandas(exog), table if named else None)
+    precision = read_weights(rows, weights)
     gaps = {str(response.name): np.isnan(y), **missing_cells(X, columns)}
-    rows = UserRows(index, usable_rows(index, gaps, precision, missing), labelled, source)
+    rows = rows.complete(gaps, precision, missing)
     if not rows.used.all():
         y, X = y[rows.used], X[rows.used]
     elif X.size <= _LARGEST_COPY:
@@ -62,14 +48,14 @@ def read_arrays(endog: Any, exog: Any, weights: Any, missing: str, name: str = "
     require_finite(y, [str(response.name)], rows.labels)
     require_finite(X, columns, rows.labels)
     if not named:
-        columns = _default_names(X)
+        columns = default_names(X)
     return Dataset(
         y,
         X,
         None if precision is None else precision[rows.used],
         "y" if response.name == "endog" else str(response.name),
         columns,
-        [ColumnGroup(name, range(j, j + 1), frozenset([name])) for j, name in enumerate(columns)],
+        [Term(name, np.array([j]), frozenset([name])) for j, name in enumerate(columns)],
         dummy_levels(X, columns),
         rows,
         ColumnEncoder(columns, named),
@@ -83,10 +69,10 @@ def has_names(exog: Any) -> bool:
     return isinstance(exog, pd.DataFrame | dict) or (is_pandas(exog) and exog.name is not None)
 
 
-def column_names(table: pd.DataFrame, named: bool) -> list[str]:
+def column_names(table: pd.DataFrame, named: bool, letter: str = "x") -> list[str]:
     """Return the columns' names as text, or x1, x2, ... if they have none."""
     if not named:
-        return [f"x{j + 1}" for j in range(table.shape[1])]
+        return [f"{letter}{j + 1}" for j in range(table.shape[1])]
     names = [_as_name(label) for label in table.columns]
     if len(set(names)) < len(names):
         repeated = {name for name in names if names.count(name) > 1}
@@ -101,10 +87,10 @@ def _as_name(label: Any) -> str:
     return f"x{label}" if isinstance(label, int | np.integer) else str(label)
 
 
-def _default_names(X: Floats) -> list[str]:
+def default_names(X: Floats, letter: str = "x") -> list[str]:
     """Name the columns as statsmodels does: const, x1, x2, ..."""
-    constant = np.flatnonzero(constant_columns(X) & (X[0] != 0))[:1]
-    names = [f"x{j + 1}" for j in range(X.shape[1] - len(constant))]
+    constant = np.flatnonzero(constant_columns(X) & (X[0] != 0))[:1].tolist() if len(X) else []
+    names = [f"{letter}{j + 1}" for j in range(X.shape[1] - len(constant))]
     for j in constant:
         names.insert(j, "const")
     return names
@@ -149,8 +135,7 @@ class ColumnEncoder:
         if tabular and (self.named or set(self.columns) <= set(labels)):
             if absent := [name for name in self.columns if name not in labels]:
                 raise ValueError(f"The new data lacks the column {listing(map(repr, absent))}.")
-            wanted = [label in self.columns for label in labels]
-            table = table.loc[:, wanted]
+            table = table.loc[:, [label in self.columns for label in labels]]
             table = table.set_axis(column_names(table, True), axis=1)[self.columns]
         elif not tabular and np.ndim(data) == 1 and len(self.columns) > 1:
             table = table.T.reset_index(drop=True)
@@ -159,10 +144,9 @@ class ColumnEncoder:
                 f"The new data has {table.shape[1]} columns, but the model has {len(self.columns)}."
             )
         X = numeric_matrix(table, self.columns)
-        rows = UserRows(
-            table.index, ~np.isnan(np.abs(X).sum(axis=1)), tabular or is_pandas(data), table
-        )
-        X = X if rows.used.all() else X[rows.used]
+        complete = ~np.isnan(np.abs(X).sum(axis=1))
+        rows = UserRows(table.index, complete, tabular or is_pandas(data), table)
+        X = X if complete.all() else X[complete]
         require_finite(X, self.columns, rows.labels)
         return X, rows
 

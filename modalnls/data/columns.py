@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from modalnls._typing import Floats, Mask
+from modalnls._typing import Floats, Indices, Mask
 
+# Squares of larger values overflow in a Gram matrix.
+LARGEST = 1e100
 # Numbers as spreadsheets write them: with separators, currency signs, per cent or brackets.
 _WRITTEN_NUMBER = re.compile(r"[\s$€£(+−-]*[.,]?\d[\d.,\s']*([eE][+-]?\d+)?[\s%€$£)]*")
 _TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "period")
@@ -27,6 +29,18 @@ def describe_row(index: pd.Index, position: int) -> str:
     label = index[position]
     label = label.item() if isinstance(label, np.generic) else label
     return f"row {label!r}" + ("" if index.is_unique else f" (position {position})")
+
+
+def require_finite(values: Floats, names: list[str], labels: pd.Index) -> None:
+    """Refuse infinite, undefined and absurdly large values, naming the first."""
+    if values.size and not (values.min() > -LARGEST and values.max() < LARGEST):
+        bad = ~(np.abs(values.reshape(len(values), -1)) < LARGEST)
+        row, column = np.argwhere(bad)[0]
+        value = values.reshape(len(values), -1)[row, column]
+        problem = f"beyond the limit of {LARGEST:g}" if np.isfinite(value) else "not finite"
+        raise ValueError(
+            f"{names[column]!r} is {problem} in {describe_row(labels, int(row))}: it is {value}."
+        )
 
 
 def is_missing(column: pd.Series) -> Mask:
@@ -205,3 +219,29 @@ def as_labels(column: pd.Series) -> Any:
     if all(isinstance(value, bool | np.bool_) for value in values):
         return column.to_numpy(dtype=bool)
     return np.fromiter(column.tolist(), _OBJECT)
+
+
+def dummy_levels(X: Floats, names: list[str]) -> dict[str, Indices]:
+    """Return the rows with the rarer value of each two-valued column."""
+    head = X[:64]
+    levels = {}
+    for j in np.flatnonzero(((head == head.min(axis=0)) | (head == head.max(axis=0))).all(axis=0)):
+        column = X[:, j]
+        low, high = column.min(), column.max()
+        upper = column == high
+        if low < high and (upper | (column == low)).all():
+            value = high if 2 * upper.sum() <= len(X) else low
+            levels[f"{names[j]} = {value:g}"] = np.flatnonzero(column == value)
+    return levels
+
+
+def constant_columns(X: Floats) -> Mask:
+    """Mark the columns that take one value."""
+    constant = (X[:64] == X[0]).all(axis=0)
+    for j in np.flatnonzero(constant):
+        constant[j] = (X[:, j] == X[0, j]).all()
+    return constant
+
+
+#: How a formula can ask for a column to be read.
+READERS = {"number": as_numbers, "label": as_labels, "any": as_variable}

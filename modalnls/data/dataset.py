@@ -8,13 +8,10 @@ import numpy as np
 import pandas as pd
 
 from modalnls._typing import Floats, Indices, Mask
-from modalnls.data.columns import as_numbers, describe_row
-from modalnls.data.tables import as_pandas, is_pandas
+from modalnls.data.columns import LARGEST, as_numbers, describe_row
+from modalnls.data.tables import as_table, is_pandas
 from modalnls.exceptions import unknown
 from modalnls.functions.base import MeanFunction
-
-# Squares of larger values overflow in a Gram matrix.
-LARGEST = 1e100
 
 
 @dataclass(frozen=True)
@@ -29,6 +26,11 @@ class UserRows:
     used: Mask
     labelled: bool
     table: pd.DataFrame | None = None
+
+    @staticmethod
+    def every(index: pd.Index, labelled: bool, table: pd.DataFrame | None = None) -> "UserRows":
+        """Return rows that are all in use."""
+        return UserRows(index, np.ones(len(index), dtype=bool), labelled, table)
 
     @cached_property
     def labels(self) -> pd.Index:
@@ -54,17 +56,37 @@ class UserRows:
                 return column
             if not (column.index.is_unique and self.index.is_unique):
                 raise ValueError(f"The index of {name} differs from the data's and has duplicates.")
-            absent = ~self.labels.isin(column.index)
-            if absent.any():
-                raise ValueError(
-                    f"The index of {name} lacks {self.describe(int(absent.argmax()))}."
-                )
+            if (absent := ~self.labels.isin(column.index)).any():
+                where = self.describe(int(absent.argmax()))
+                raise ValueError(f"The index of {name} lacks {where}.")
             return column.reindex(self.labels)
         if len(column) == len(self.used):
             column = column[self.used]
         if len(column) != len(self.labels):
             raise ValueError(f"{name} has {len(column)} rows, but the data has {len(self.used)}.")
         return column.set_axis(self.labels)
+
+    def complete(self, gaps: dict[str, Mask], weights: Floats | None, missing: str) -> "UserRows":
+        """Use the complete rows with a weight above 0; `gaps` marks what each column lacks."""
+        if missing not in ("raise", "drop"):
+            raise ValueError(unknown("value for missing", missing, ["raise", "drop"]))
+        if not len(self.index):
+            raise ValueError("The data has no rows.")
+        used = np.ones(len(self.index), dtype=bool) if weights is None else weights != 0
+        if weights is not None:
+            gaps = {**gaps, "weights": np.isnan(weights)}
+        for name, gap in gaps.items():
+            if gap.all():
+                raise ValueError(f"Column {name!r} is missing (NaN) in every row.")
+            if missing == "raise" and gap.any():
+                raise ValueError(
+                    f"Column {name!r} is missing (NaN) in {self.describe(int(gap.argmax()))}. "
+                    'Pass missing="drop" to leave such rows out.'
+                )
+            used &= ~gap
+        if not used.any():
+            raise ValueError("No rows are left: each has a missing value or a weight of 0.")
+        return replace(self, used=used)
 
 
 def names_in(table: pd.DataFrame) -> list[Any]:
@@ -82,38 +104,6 @@ def column_of(table: pd.DataFrame, name: Any) -> pd.Series:
     if isinstance(column, pd.DataFrame):
         raise ValueError(f"The data has more than one column named {name!r}.")
     return column
-
-
-def as_table(values: Any, name: str) -> pd.DataFrame:
-    """View anything array-like as a table, with one column if it has one dimension."""
-    values = as_pandas(values)
-    if isinstance(values, pd.DataFrame):
-        return values
-    if isinstance(values, pd.Series):
-        return values.to_frame(name if values.name is None else values.name)
-    try:
-        if isinstance(values, dict):
-            return pd.DataFrame({key: _unlabelled(column) for key, column in values.items()})
-        if isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):
-            return pd.DataFrame({0: pd.Series(values)})
-        if isinstance(values, np.ma.MaskedArray):
-            values = np.ma.filled(values.astype(float), np.nan)
-        array = np.asarray(values)
-        if array.dtype.kind in "US":
-            # numpy turns every number into text if one value is.
-            array = np.asarray(values, dtype=object)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{name} is not a rectangular table: {error}") from None
-    if array.ndim not in (1, 2):
-        kind = f"shape {array.shape}" if array.ndim else f"a {type(values).__name__}"
-        raise ValueError(f"{name} must have one or two dimensions, but is {kind}.")
-    return pd.DataFrame(array, copy=False)
-
-
-def _unlabelled(column: Any) -> Any:
-    """A column from another library has no index, so it pairs with its neighbours by position."""
-    converted = as_pandas(column)
-    return column if converted is column else converted.array
 
 
 def as_series(values: Any, name: str) -> pd.Series:
@@ -140,49 +130,13 @@ def read_weights(rows: UserRows, weights: Any) -> Floats | None:
     return values
 
 
-def usable_rows(
-    index: pd.Index, gaps: dict[str, Mask], weights: Floats | None, missing: str
-) -> Mask:
-    """Mark the complete rows with a weight above 0; `gaps` marks what each column lacks."""
-    if missing not in ("raise", "drop"):
-        raise ValueError(unknown("value for missing", missing, ["raise", "drop"]))
-    if not len(index):
-        raise ValueError("The data has no rows.")
-    used = np.ones(len(index), dtype=bool) if weights is None else weights != 0
-    if weights is not None:
-        gaps = {**gaps, "weights": np.isnan(weights)}
-    for name, gap in gaps.items():
-        if gap.all():
-            raise ValueError(f"Column {name!r} is missing (NaN) in every row.")
-        if missing == "raise" and gap.any():
-            raise ValueError(
-                f"Column {name!r} is missing (NaN) in {describe_row(index, int(gap.argmax()))}. "
-                'Pass missing="drop" to leave such rows out.'
-            )
-        used &= ~gap
-    if not used.any():
-        raise ValueError("No rows are left: each has a missing value or a weight of 0.")
-    return used
-
-
-def require_finite(values: Floats, names: list[str], labels: pd.Index) -> None:
-    """Refuse infinite, undefined and absurdly large values, naming the first."""
-    if values.size and not (values.min() > -LARGEST and values.max() < LARGEST):
-        bad = ~(np.abs(values.reshape(len(values), -1)) < LARGEST)
-        row, column = np.argwhere(bad)[0]
-        value = values.reshape(len(values), -1)[row, column]
-        problem = f"beyond the limit of {LARGEST:g}" if np.isfinite(value) else "not finite"
-        raise ValueError(
-            f"{names[column]!r} is {problem} in {describe_row(labels, int(row))}: it is {value}."
-        )
-
-
-class ColumnGroup(NamedTuple):
-    """A term: its columns of X, the factors it multiplies, and other names that users call it."""
+class Term(NamedTuple):
+    """Columns of X, or parameters, that belong together, such as a factor's dummies."""
 
     name: str
-    columns: range
-    factors: frozenset[str]
+    positions: Indices
+    #: The factors that it multiplies, and the other names that users call it.
+    factors: frozenset[str] = frozenset()
     aliases: tuple[str, ...] = ()
     #: For a lone factor: its levels, and the row of the design matrix for each.
     coding: tuple[tuple[Any, ...], Floats] | None = None
@@ -219,7 +173,7 @@ class Dataset:
     weights: Floats | None
     response: str
     columns: list[str]
-    groups: list[ColumnGroup]
+    terms: list[Term]
     levels: dict[str, Indices]
     rows: UserRows
     encoder: Encoder
@@ -231,9 +185,7 @@ class Dataset:
         """Return X for the complete rows of new data, or for the rows in use if None."""
         if exog is not None:
             return self.encoder.encode(exog)
-        return self.X, UserRows(
-            self.rows.labels, np.ones(len(self.y), dtype=bool), self.rows.labelled
-        )
+        return self.X, UserRows.every(self.rows.labels, self.rows.labelled)
 
     def evaluate(self, g: MeanFunction, beta: Floats, exog: Any) -> Any:
         """Return g for each row of `exog`, with NaN for an incomplete one."""
@@ -245,30 +197,8 @@ class Dataset:
 
     def emptied(self) -> "Dataset":
         """Return the names and the encoder, with no rows."""
-        rows = UserRows(pd.RangeIndex(0), np.zeros(0, dtype=bool), self.rows.labelled)
+        rows = UserRows.every(pd.RangeIndex(0), self.rows.labelled)
         y, X, variables = np.zeros(0), np.zeros((0, self.X.shape[1])), pd.DataFrame()
         return replace(
             self, y=y, X=X, weights=None, levels={}, rows=rows, variables=variables, sources={}
         )
-
-
-def dummy_levels(X: Floats, names: list[str]) -> dict[str, Indices]:
-    """Return the rows with the rarer value of each two-valued column."""
-    head = X[:64]
-    levels = {}
-    for j in np.flatnonzero(((head == head.min(axis=0)) | (head == head.max(axis=0))).all(axis=0)):
-        column = X[:, j]
-        low, high = column.min(), column.max()
-        upper = column == high
-        if low < high and (upper | (column == low)).all():
-            value = high if 2 * upper.sum() <= len(X) else low
-            levels[f"{names[j]} = {value:g}"] = np.flatnonzero(column == value)
-    return levels
-
-
-def constant_columns(X: Floats) -> Mask:
-    """Mark the columns that take one value."""
-    constant = (X[:64] == X[0]).all(axis=0)
-    for j in np.flatnonzero(constant):
-        constant[j] = (X[:, j] == X[0, j]).all()
-    return constant

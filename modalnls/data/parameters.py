@@ -2,25 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from modalnls._typing import Floats, Indices, Mask
-from modalnls.data.dataset import Dataset, constant_columns
+from modalnls.data.columns import constant_columns
+from modalnls.data.dataset import Dataset, Term
 from modalnls.exceptions import listing, unknown
 from modalnls.functions.base import Parameter
-
-
-class Term(NamedTuple):
-    """Parameters that belong together, such as a factor's dummies."""
-
-    name: str
-    positions: Indices
-    factors: frozenset[str] = frozenset()
-    aliases: tuple[str, ...] = ()
-    coding: tuple[tuple[Any, ...], Floats] | None = None
 
 
 @dataclass(frozen=True)
@@ -42,9 +33,9 @@ class Layout:
             raise ValueError(f"More than one parameter is named {listing(map(repr, repeated))}.")
         owner = {p.column: j for j, p in enumerate(parameters) if p.column is not None}
         terms = [Term(p.name, np.array([j])) for j, p in enumerate(parameters) if p.column is None]
-        for name, columns, factors, aliases, coding in data.groups:
-            if positions := [owner[column] for column in columns if column in owner]:
-                terms.append(Term(name, np.array(positions), factors, aliases, coding))
+        for term in data.terms:
+            if positions := [owner[column] for column in term.positions if column in owner]:
+                terms.append(term._replace(positions=np.array(positions)))
         constant = constant_columns(data.X)
         intercepts = np.array([p.column is not None and constant[p.column] for p in parameters])
         return cls(names, sorted(terms, key=lambda term: term.positions[0]), intercepts)
@@ -87,9 +78,7 @@ class Layout:
                 if name not in self.names:
                     raise ValueError(unknown(f"parameter in {argument}:", name, self.names))
                 vector[self.names.index(name)] = value
-            if absent := [
-                n for n, value in zip(self.names, vector, strict=True) if np.isnan(value)
-            ]:
+            if absent := [self.names[j] for j in np.flatnonzero(np.isnan(vector))]:
                 raise ValueError(f"{argument} lacks a value for {listing(map(repr, absent))}.")
             return vector
         vector = finite_numbers(values, argument)
@@ -111,10 +100,8 @@ class Layout:
             positions = self.positions(name, "bounds")
             try:
                 low, high = pair
-                low, high = (
-                    float(-np.inf if low is None else low),
-                    float(np.inf if high is None else high),
-                )
+                low = -np.inf if low is None else float(low)
+                high = np.inf if high is None else float(high)
             except (TypeError, ValueError, OverflowError):
                 raise ValueError(
                     f"The bounds of {name!r} must be (low, high), not {pair!r}."

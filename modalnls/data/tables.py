@@ -9,13 +9,13 @@ import narwhals.stable.v1 as nw
 import numpy as np
 import pandas as pd
 
-_TURN = RLock()
+_LOCK = RLock()
 
 
 @contextmanager
 def one_thread_at_a_time() -> Iterator[None]:
     """pandas swaps the process's warning filters as it converts types; overlapping swaps stick."""
-    with _TURN:
+    with _LOCK:
         yield
 
 
@@ -52,6 +52,38 @@ def _column(column: Any) -> pd.Series:
     series = pd.Series(column.to_numpy())
     zone = getattr(dtype, "time_zone", None)
     return series.dt.tz_localize("UTC").dt.tz_convert(zone) if zone else series
+
+
+def as_table(values: Any, name: str) -> pd.DataFrame:
+    """View anything array-like as a table, with one column if it has one dimension."""
+    values = as_pandas(values)
+    if isinstance(values, pd.DataFrame):
+        return values
+    if isinstance(values, pd.Series):
+        return values.to_frame(name if values.name is None else values.name)
+    try:
+        if isinstance(values, dict):
+            return pd.DataFrame({key: _unlabelled(column) for key, column in values.items()})
+        if isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):
+            return pd.DataFrame({0: pd.Series(values)})
+        if isinstance(values, np.ma.MaskedArray):
+            values = np.ma.filled(values.astype(float), np.nan)
+        array = np.asarray(values)
+        if array.dtype.kind in "US":
+            # numpy turns every number into text if one value is.
+            array = np.asarray(values, dtype=object)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{name} is not a rectangular table: {error}") from None
+    if array.ndim not in (1, 2):
+        kind = f"shape {array.shape}" if array.ndim else f"a {type(values).__name__}"
+        raise ValueError(f"{name} must have one or two dimensions, but is {kind}.")
+    return pd.DataFrame(array, copy=False)
+
+
+def _unlabelled(column: Any) -> Any:
+    """A column from another library has no index, so it pairs with its neighbours by position."""
+    converted = as_pandas(column)
+    return column if converted is column else converted.array
 
 
 def detached(table: pd.DataFrame) -> pd.DataFrame:

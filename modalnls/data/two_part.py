@@ -7,19 +7,13 @@ import numpy as np
 import pandas as pd
 
 from modalnls._typing import Indices
-from modalnls.data.arrays import (
-    ColumnEncoder,
-    column_names,
-    has_names,
-    numeric_matrix,
-    read_arrays,
-)
-from modalnls.data.dataset import Dataset, as_table, constant_columns
+from modalnls.data import arrays
+from modalnls.data.dataset import Dataset
 from modalnls.data.formula.design import Design
 from modalnls.data.formula.encoder import FormulaEncoder, read_formula
 from modalnls.data.formula.scope import Scope
 from modalnls.data.formula.syntax import prepare, split_formula
-from modalnls.data.tables import as_pandas, is_pandas
+from modalnls.data.tables import as_pandas, as_table, is_pandas
 
 
 class Part(NamedTuple):
@@ -51,40 +45,32 @@ def from_arrays(endog: Any, index: Any, varying: Any, weights: Any, missing: str
         raise ValueError("The row labels of index and varying differ. Align them first.")
     if not (x.shape[1] and z.shape[1]):
         raise ValueError(f"{'varying' if x.shape[1] else 'index'} has no columns.")
-    x_names = column_names(x, has_names(index))
-    z_names = column_names(z, True) if has_names(varying) else _varying_names(z)
-    columns = dict(zip(x_names, numeric_matrix(x, x_names).T, strict=True))
-    for name, values in zip(z_names, numeric_matrix(z, z_names).T, strict=True):
+    x_names = arrays.column_names(x, arrays.has_names(index))
+    z_names = arrays.column_names(z, arrays.has_names(varying), "z")
+    if not arrays.has_names(varying):
+        z_names = arrays.default_names(arrays.numeric_matrix(z.dropna(), z_names), "z")
+    columns = dict(zip(x_names, arrays.numeric_matrix(x, x_names).T, strict=True))
+    for name, values in zip(z_names, arrays.numeric_matrix(z, z_names).T, strict=True):
         if not np.array_equal(columns.setdefault(name, values), values, equal_nan=True):
             raise ValueError(f"index and varying each have a column {name!r}, with other values.")
     labels = indexes[0] if indexes and len(indexes[0]) == len(x) else None
-    data = read_arrays(endog, pd.DataFrame(columns, labels), weights, missing, "index")
+    data = arrays.read_arrays(endog, pd.DataFrame(columns, labels), weights, missing, "index")
     data = replace(data, rows=replace(data.rows, labelled=labels is not None))
     places = {name: j for j, name in enumerate(columns)}
-    parts = (
-        Part(np.array([places[name] for name in names]), names) for names in (x_names, z_names)
-    )
-    return TwoParts(data, *parts)
-
-
-def _varying_names(table: pd.DataFrame) -> list[str]:
-    names = [f"z{j + 1}" for j in range(table.shape[1])]
-    head = numeric_matrix(table.dropna(), names)
-    for j in np.flatnonzero(constant_columns(head))[:1] if len(head) else []:
-        names = [*names[:j], "const", *names[j:-1]]
-    return names
+    x_columns, z_columns = ([places[name] for name in names] for names in (x_names, z_names))
+    return TwoParts(data, Part(np.array(x_columns), x_names), Part(np.array(z_columns), z_names))
 
 
 def join_new(x: Part, z: Part, index: Any, varying: Any) -> Any:
     """Join new index and varying columns into one table for the dataset's encoder."""
-    if varying is None and len(z.names) == 1 and z.names != x.names[:1]:
-        varying = np.ones((len(as_table(index, "index")), 1)) if z.names == ["const"] else None
+    if varying is None and z.names == ["const"] and x.names[0] != "const":
+        varying = np.ones((len(as_table(index, "index")), 1))
     if varying is None:
         raise ValueError("Predicting needs both index and varying.")
     columns: dict[str, Any] = {}
     labels = None
     for part, values in ((x, index), (z, varying)):
-        matrix, rows = ColumnEncoder(part.names, False).encode(values)
+        matrix, rows = arrays.ColumnEncoder(part.names, False).encode(values)
         whole = np.full((len(rows.used), len(part.names)), np.nan)
         whole[rows.used] = matrix
         columns |= dict(zip(part.names, whole.T, strict=True))
@@ -101,9 +87,7 @@ def from_formulas(
     """Read `y ~ z terms` and the index's terms. The index has no intercept."""
     left, right = split_formula(formula)
     if isinstance(index, list | tuple):
-        index = " + ".join(
-            f"Q({name!r})" if not str(name).isidentifier() else name for name in index
-        )
+        index = " + ".join(name if str(name).isidentifier() else f"Q({name!r})" for name in index)
     designs = {"index": Design(prepare(index), scope), "": Design(right, scope)}
     encoder = FormulaEncoder(scope, designs=designs)
     dataset = read_formula(left, encoder, weights, missing, drop_cols)
@@ -113,7 +97,6 @@ def from_formulas(
         kept = [j for j, name in enumerate(design.columns) if not prefix or name != "Intercept"]
         if not kept:
             raise ValueError("index has no variables.")
-        parts.append(
-            Part(encoder.span(prefix).start + np.array(kept), [design.columns[j] for j in kept])
-        )
+        names = [design.columns[j] for j in kept]
+        parts.append(Part(encoder.span(prefix).start + np.array(kept), names))
     return TwoParts(dataset, *parts)

@@ -10,7 +10,7 @@ import pandas as pd
 from modalnls._typing import Floats
 from modalnls.core.penalties import PENALTIES, Penalty
 from modalnls.core.terms import Terms
-from modalnls.data.dataset import constant_columns
+from modalnls.data.columns import constant_columns
 from modalnls.data.formula.encoder import as_frame
 from modalnls.data.formula.scope import Scope
 from modalnls.data.parameters import Layout

@@ -9,7 +9,8 @@ import pandas as pd
 
 from modalnls._typing import Indices
 from modalnls.data.columns import as_labels, is_missing
-from modalnls.data.dataset import UserRows, as_table
+from modalnls.data.dataset import UserRows
+from modalnls.data.tables import as_table
 from modalnls.exceptions import unknown
 from modalnls.inference.covariances import (
     Autocorrelated,

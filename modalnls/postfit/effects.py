@@ -97,9 +97,9 @@ class Effects:
             if name not in self.factors and not holds_times(column)
         }
         self._terms = list(data.columns)
-        for group in data.groups:
-            for j in group.columns:
-                self._terms[j] = (*group.aliases, group.name)[0]
+        for term in data.terms:
+            for j in term.positions:
+                self._terms[j] = (*term.aliases, term.name)[0]
         words = [set(re.findall(r"\w+", term)) for term in self._terms]
         self._columns = {}
         for name in self.numbers:

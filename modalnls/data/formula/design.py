@@ -1,7 +1,7 @@
 """Design matrices from patsy, within limits that are checked before anything is built."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection
+from itertools import product
 from math import comb, prod
 from typing import Any
 
@@ -13,7 +13,8 @@ from patsy.desc import Evaluator
 from patsy.parse_formula import parse_formula
 
 from modalnls._typing import Floats, Indices
-from modalnls.data.dataset import ColumnGroup, dummy_levels
+from modalnls.data.columns import dummy_levels
+from modalnls.data.dataset import Term
 from modalnls.data.formula.factor import Factor, Value
 from modalnls.data.formula.operations import MAX_CELLS, check_width
 from modalnls.data.formula.scope import Scope
@@ -60,11 +61,8 @@ class _BoundedEvaluator(Evaluator):
         return prod(sizes) if node.type in (":", "*") else sum(sizes)
 
 
-class _Lookup(patsy.LookupFactor):
-    """Hands patsy a factor's finished value, so that patsy runs none of the user's code."""
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return _Lookup, (self.name(),)
+#: One factor's part in a column of X: its label, which of its columns, and its contrast matrix.
+_FactorColumn = tuple[str, int, Floats | None]
 
 
 class Design:
@@ -74,7 +72,7 @@ class Design:
     ----------
     factors : dict
         The factors of its terms, by label.
-    columns, groups
+    columns, terms
         As in `Dataset`; set by `learn`.
     """
 
@@ -90,14 +88,14 @@ class Design:
             )
         # x and Q("x") are one factor, under the first spelling.
         by_code: dict[str, Factor] = {}
+        # patsy is handed each factor's finished value, so that it runs none of the user's code.
         lookups = {}
         for original in dict.fromkeys(factor for term in terms for factor in term.factors):
             factor = Factor(original.code, scope)
-            lookups[original] = _Lookup(by_code.setdefault(factor.code, factor).label)
+            lookups[original] = patsy.LookupFactor(by_code.setdefault(factor.code, factor).label)
         self.factors = {factor.label: factor for factor in by_code.values()}
-        self._terms = list(
-            dict.fromkeys(patsy.Term([lookups[f] for f in t.factors]) for t in terms)
-        )
+        renamed = (patsy.Term([lookups[factor] for factor in term.factors]) for term in terms)
+        self._parsed = list(dict.fromkeys(renamed))
 
     @property
     def variables(self) -> list[str]:
@@ -116,8 +114,8 @@ class Design:
         return found
 
     def _check_size(self, known: dict[str, int], rows: int) -> None:
-        widths = [prod(known.get(f.name(), 1) for f in term.factors) for term in self._terms]
-        check_width(self._terms[widths.index(max(widths))].name(), max(widths), rows)
+        widths = [prod(known.get(f.name(), 1) for f in term.factors) for term in self._parsed]
+        check_width(self._parsed[widths.index(max(widths))].name(), max(widths), rows)
         if sum(widths) > MAX_COLUMNS or sum(widths) * rows > MAX_CELLS:
             raise FormulaError(
                 f"The formula expands to {sum(widths)} columns on {rows} rows; the limits "
@@ -129,111 +127,82 @@ class Design:
         results = {label: _specimen(value) for label, value in found.items()}
         with self._scope.evaluating():
             (info,) = patsy.design_matrix_builders(
-                [self._terms], lambda: iter([results]), patsy.EvalEnvironment([]), _KEEP_ALL
+                [self._parsed], lambda: iter([results]), patsy.EvalEnvironment([]), _KEEP_ALL
             )
-        names, spans = list(info.column_names), info.term_slices
-        if emptied := [
-            t for t, span in spans.items() if names[span] and {*names[span]} <= {*dropped}
-        ]:
-            if len(emptied) == len(spans):
-                raise FormulaError(f"drop_cols leaves no column of {listing(names)}.")
-            info = info.subset([term.name() for term in spans if term not in emptied])
-            self.factors = {
-                k: f for k, f in self.factors.items() if _Lookup(k) in info.factor_infos
-            }
-        self._info, self._terms = info, info.terms
-        self._kept = np.array([name not in dropped for name in info.column_names])
-        self.columns: list[str] = [name for name in info.column_names if name not in dropped]
-        places = [0, *np.cumsum(self._kept).tolist()]
-        self.groups = [
-            ColumnGroup(
-                term.name(),
-                range(places[span.start], places[span.stop]),
-                frozenset(f.name() for f in term.factors),
-                (":".join(v for f in term.factors for v in self.factors[f.name()].variables),),
-                self._coding(term, self._kept[span]),
-            )
-            for term, span in info.term_slices.items()
-            if span.stop > span.start
-        ]
-        # patsy is given the levels' numbers from here on, which it need not look up row by row.
-        self._levels = {}
-        for factor, known in info.factor_infos.items():
-            if known.type == "categorical":
-                self._levels[factor.name()] = known.categories
-                known.categories = tuple(range(len(known.categories)))
-        return names
+        # patsy's objects refuse to be pickled, so none is kept.
+        self._parsed = []
+        self.columns: list[str] = []
+        self.terms: list[Term] = []
+        self._products: list[tuple[_FactorColumn, ...]] = []
+        used = []
+        for term, span in info.term_slices.items():
+            names = info.column_names[span]
+            kept = [j for j, name in enumerate(names) if name not in dropped]
+            if kept:
+                self._add_term(info, term, names, kept)
+            if kept or not names:
+                used.append(term)
+        if not used:
+            raise FormulaError(f"drop_cols leaves no column of {listing(info.column_names)}.")
+        learnt = {f.name(): info.factor_infos[f] for term in used for f in term.factors}
+        self.factors = {label: f for label, f in self.factors.items() if label in learnt}
+        self._levels = {k: v.categories for k, v in learnt.items() if v.type == "categorical"}
+        self._widths = {k: v.num_columns for k, v in learnt.items() if v.type == "numerical"}
+        return list(info.column_names)
 
-    def _coding(self, term: patsy.Term, kept: Any) -> tuple[tuple[Any, ...], Floats] | None:
-        if (
-            len(term.factors) != 1
-            or not self.factors[(factor := term.factors[0]).name()].categorical
-        ):
-            return None
-        contrast = self._info.term_codings[term][0].contrast_matrices[factor]
-        return self._info.factor_infos[factor].categories, contrast.matrix[:, kept]
+    def _add_term(self, info: Any, term: patsy.Term, names: list[str], kept: list[int]) -> None:
+        labels, subterms = [factor.name() for factor in term.factors], info.term_codings[term]
+        coding = None
+        if len(labels) == 1 and self.factors[labels[0]].categorical:
+            contrast = subterms[0].contrast_matrices[term.factors[0]].matrix
+            coding = info.factor_infos[term.factors[0]].categories, contrast[:, kept]
+        alias = ":".join(name for label in labels for name in self.factors[label].variables)
+        positions = len(self.columns) + np.arange(len(kept))
+        self.terms.append(Term(term.name(), positions, frozenset(labels), (alias,), coding))
+        products = [columns for subterm in subterms for columns in _products(info, subterm)]
+        self._products += [products[j] for j in kept]
+        self.columns += [names[j] for j in kept]
 
     def level_orders(self) -> dict[str, list[Any]]:
         """Return the levels of each variable that is a term of its own, the reference first."""
         orders = {}
-        for group in self.groups:
-            if group.coding is not None:
-                levels, matrix = group.coding
+        for term in self.terms:
+            if term.coding is not None:
+                levels, matrix = term.coding
                 first = int(np.argmax(~matrix.any(axis=1)))
-                orders[group.aliases[0]] = [levels[first], *levels[:first], *levels[first + 1 :]]
+                orders[term.aliases[0]] = [levels[first], *levels[:first], *levels[first + 1 :]]
         return orders
-
-    def __getstate__(self) -> dict[str, Any]:
-        """patsy's objects refuse to be pickled, so keep what they are built from."""
-        infos = self._info.factor_infos.values()
-        return {
-            **self.__dict__,
-            "_info": (
-                self._info.column_names,
-                [(i.factor, i.type, {}, i.num_columns, i.categories) for i in infos],
-            ),
-            "_terms": [
-                (term.factors, [_plain_subterm(subterm) for subterm in subterms])
-                for term, subterms in self._info.term_codings.items()
-            ],
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        (names, factors), codings = state["_info"], OrderedDict()
-        infos = {fields[0]: patsy.FactorInfo(*fields) for fields in factors}
-        for factors, subterms in state["_terms"]:
-            codings[patsy.Term(factors)] = [
-                patsy.SubtermInfo(used, {f: patsy.ContrastMatrix(*c) for f, c in contrasts}, width)
-                for used, contrasts, width in subterms
-            ]
-        self._terms, self._info = list(codings), patsy.DesignInfo(names, infos, codings)
 
     def levels(self, found: dict[str, Value], X: Floats) -> dict[str, Indices]:
         """Return the rows of each factor level and dummy, given the training rows' matrix."""
         levels: dict[str, Indices] = {}
         others = np.ones(X.shape[1], dtype=bool)
-        for group in self.groups:
-            if group.coding is not None:
-                codes, labels = pd.factorize(found[group.name].cells)
-                rows = np.split(
-                    np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes + 1))[:-1]
-                )
-                names = (f"{group.name} = {label}" for label in labels)
+        for term in self.terms:
+            if term.coding is not None:
+                codes, labels = pd.factorize(found[term.name].cells)
+                ends = np.cumsum(np.bincount(codes + 1))
+                rows = np.split(np.argsort(codes, kind="stable"), ends[:-1])
+                names = (f"{term.name} = {label}" for label in labels)
                 levels.update(zip(names, rows[1:], strict=True))
-                others[group.columns] = False
+                others[term.positions] = False
         if others.all():
             return dummy_levels(X, self.columns)
         return levels | dummy_levels(X[:, others], list(np.array(self.columns)[others]))
 
     def matrix(self, cells: dict[str, Any], rows: int, describe: Callable[[int], str]) -> Floats:
         """Return the design matrix, given each factor's cells and a way to name a row."""
-        if not (rows and self.factors):
-            return np.ones((rows, len(self.columns)))
-        data = cells | {k: _coded(k, cells[k], v, describe) for k, v in self._levels.items()}
-        with self._scope.evaluating():
-            X = np.asarray(patsy.build_design_matrices([self._info], data, _KEEP_ALL)[0])
-        return X if self._kept.all() else X[:, self._kept]
+        values = {k: _coded(k, cells[k], levels, describe) for k, levels in self._levels.items()}
+        for label, width in self._widths.items():
+            if (found := prod(cells[label].shape[1:])) != width:
+                raise FormulaError(f"{label!r} gives {found} columns, but was fitted with {width}.")
+            values[label] = cells[label].reshape(rows, width)
+        X = np.ones((rows, len(self.columns)))
+        with np.errstate(all="ignore"):
+            for column, factors in zip(X.T, self._products, strict=True):
+                for label, j, contrast in factors:
+                    value = values[label]
+                    column *= value[:, j] if contrast is None else contrast[value, j]
+        return X
 
 
 def _width(value: Value) -> int:
@@ -256,7 +225,7 @@ def _specimen(value: Value) -> Any:
 
 
 def _coded(label: str, cells: Any, levels: tuple[Any, ...], describe: Callable[[int], str]) -> Any:
-    """Match labels to the levels here, because patsy drops a row that has none without a word."""
+    """Return the position of each row's label among the levels, refusing one that is not there."""
     places = {None if pd.isna(level) is True else level: j for j, level in enumerate(levels)}
     codes = np.array([places.get(cell, -1) for cell in (*cells.categories, None)])[cells.codes]
     if (codes < 0).any():
@@ -265,9 +234,14 @@ def _coded(label: str, cells: Any, levels: tuple[Any, ...], describe: Callable[[
             f"{label!r} is {cells.tolist()[row]!r} in {describe(row)}, which is not among its "
             f"levels: {listing(map(repr, levels))}."
         )
-    return pd.Categorical.from_codes(codes, pd.RangeIndex(len(levels)))
+    return codes
 
 
-def _plain_subterm(subterm: patsy.SubtermInfo) -> tuple[Any, ...]:
-    contrasts = [(f, (c.matrix, c.column_suffixes)) for f, c in subterm.contrast_matrices.items()]
-    return subterm.factors, contrasts, subterm.num_columns
+def _products(info: Any, subterm: patsy.SubtermInfo) -> list[tuple[_FactorColumn, ...]]:
+    """List what each of a subterm's columns multiplies; the first factor changes fastest."""
+    choices = []
+    for factor in reversed(subterm.factors):
+        contrast = getattr(subterm.contrast_matrices.get(factor), "matrix", None)
+        width = info.factor_infos[factor].num_columns if contrast is None else contrast.shape[1]
+        choices.append([(factor.name(), j, contrast) for j in range(width)])
+    return [columns[::-1] for columns in product(*choices)]

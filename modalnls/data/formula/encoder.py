@@ -2,28 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from keyword import iskeyword
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from modalnls._typing import Floats, Indices
+from modalnls._typing import Floats
 from modalnls.data.arrays import as_mapping
-from modalnls.data.dataset import (
-    ColumnGroup,
-    Dataset,
-    UserRows,
-    as_table,
-    dummy_levels,
-    read_weights,
-    require_finite,
-    usable_rows,
-)
+from modalnls.data.columns import dummy_levels, require_finite
+from modalnls.data.dataset import Dataset, Term, UserRows, read_weights
 from modalnls.data.formula.design import Design
 from modalnls.data.formula.factor import Factor, Value
-from modalnls.data.formula.scope import Scope, is_reserved
+from modalnls.data.formula.scope import Scope
 from modalnls.data.formula.syntax import normalize, rename
-from modalnls.data.tables import as_pandas, detached, one_thread_at_a_time, select_rows
+from modalnls.data.tables import as_pandas, as_table, detached, one_thread_at_a_time, select_rows
 from modalnls.exceptions import FormulaError, listing, unknown
 from modalnls.functions.base import Parameter
 from modalnls.functions.expression import Block, Expression, Program
@@ -65,18 +58,16 @@ class FormulaEncoder:
             first += len(design.columns)
         return slice(first, first + len(self.designs[prefix].columns))
 
-    def groups(self) -> list[ColumnGroup]:
+    def terms(self) -> list[Term]:
         """The terms of every design."""
-        groups = []
+        terms = []
         for prefix, design in self.designs.items():
-            shift = self.span(prefix).start
-            for name, columns, factors, aliases, coding in design.groups:
-                place = range(columns.start + shift, columns.stop + shift)
-                within = frozenset(_within(prefix, factor) for factor in factors)
-                groups.append(
-                    ColumnGroup(_within(prefix, name), place, within, (name, *aliases), coding)
-                )
-        return groups
+            first = self.span(prefix).start
+            for name, positions, factors, aliases, coding in design.terms:
+                factors = frozenset(_within(prefix, factor) for factor in factors)
+                name, aliases = _within(prefix, name), (name, *aliases)
+                terms.append(Term(name, first + positions, factors, aliases, coding))
+        return terms
 
     def factors(self, variables: pd.DataFrame) -> dict[str, list[Any]]:
         """Return the levels of the variables that are factors, with the reference first."""
@@ -92,15 +83,12 @@ class FormulaEncoder:
 
     def learn(self, found: Found, drop_cols: Any) -> None:
         """Fix each design's columns, leaving out those named with or without their prefix."""
-        given = (
-            [] if drop_cols is None else [drop_cols] if isinstance(drop_cols, str) else drop_cols
-        )
-        dropped = self.dropped = list(map(str, given))
+        given = [drop_cols] if isinstance(drop_cols, str) else drop_cols
+        dropped = self.dropped = [] if given is None else list(map(str, given))
         known: dict[str, None] = {}
         for prefix, design in self.designs.items():
-            inner = [
-                name[len(prefix) + 1 : -1] for name in dropped if name.startswith(f"{prefix}[")
-            ]
+            opening = f"{prefix}["
+            inner = [name[len(opening) : -1] for name in dropped if name.startswith(opening)]
             names = design.learn(found[prefix], {*dropped, *inner})
             known |= dict.fromkeys([*names, *(_within(prefix, name) for name in names)])
         if absent := [name for name in dropped if name not in known]:
@@ -169,15 +157,12 @@ def read_formula(
     """Drop the incomplete rows first, then evaluate both sides on the rest."""
     scope, table = encoder.scope, encoder.scope.table
     response = Factor(left, scope, "number")
-    precision = read_weights(
-        UserRows(table.index, np.ones(len(table), dtype=bool), True, table), weights
-    )
+    every = UserRows.every(table.index, True, table)
+    precision = read_weights(every, weights)
     gaps = scope.gaps()
     # A term can find more rows incomplete, and then the transforms learn again without those.
     for last in (False, True):
-        rows = UserRows(
-            table.index, usable_rows(table.index, gaps, precision, missing), True, table
-        )
+        rows = every.complete(gaps, precision, missing)
         sources = scope.complete_sources(rows.used)
         values = scope.training_values(sources, len(rows.labels))
         outcome = response.learn(values)
@@ -200,7 +185,7 @@ def read_formula(
     require_finite(y, [left], rows.labels)
     encoder.learn(found, drop_cols)
     X = encoder.stack(values, found, rows, slice(None))
-    levels: dict[str, Indices] = dummy_levels(X[:, : len(encoder.plain)], list(encoder.plain))
+    levels = dummy_levels(X[:, : len(encoder.plain)], list(encoder.plain))
     for prefix, design in encoder.designs.items():
         levels |= design.levels(found[prefix], X[:, encoder.span(prefix)])
         for label, factor in design.factors.items():
@@ -213,7 +198,7 @@ def read_formula(
         None if precision is None else precision[rows.used],
         left,
         encoder.columns,
-        encoder.groups(),
+        encoder.terms(),
         levels,
         rows,
         encoder,
@@ -243,7 +228,7 @@ class Arithmetic:
             if name in scope:
                 self.encoder.plain[name] = scope.alias(name, "number")
             elif name not in known:
-                if is_reserved(name) and not quoted:
+                if (iskeyword(name) or name in ("pi", "np", "numpy")) and not quoted:
                     return None
                 error = scope.unknown(name, text, tuple(known))
                 raise FormulaError(f"{error} A parameter must be named in `start`.")

@@ -62,7 +62,7 @@ class Factor:
         nodes = list(ast.walk(ast.parse(self.code, mode="eval")))
         names = dict.fromkeys(node.id for node in nodes if isinstance(node, ast.Name))
         self._aliases = [name for name in names if scope.is_alias(name)]
-        self._transparent = all(map(self._acts_by_row, nodes))
+        self._by_row = all(map(self._acts_by_row, nodes))
         self._memory: dict[int, dict[str, Any]] = {}
         self._uses_other_rows = False
 
@@ -85,25 +85,26 @@ class Factor:
 
     def examine(self, values: pd.DataFrame, value: Value) -> None:
         """Find out, on the training rows, whether unknown code lets one row affect another."""
-        if not (self._transparent or self._uses_other_rows):
-            with np.errstate(all="ignore"):
-                self._uses_other_rows = self._unsteady(
-                    values, value, _PARTS_IN_FITTING
-                ) or rowwise.reacts_to_far_rows(self._cells, values[self._aliases])
+        if self._by_row or self._uses_other_rows:
+            return
+        with np.errstate(all="ignore"):
+            changes = self._changes_in_parts(values, value, _PARTS_IN_FITTING)
+            own = values[self._aliases]
+            self._uses_other_rows = changes or rowwise.reacts_to_far_rows(self._cells, own)
 
     def new_value(self, values: pd.DataFrame) -> Value:
         """Return the value on other rows than the training data."""
         if not self._uses_other_rows:
             value = self._evaluate(values)
-            if self._transparent or not self._unsteady(values, value, _PARTS_IN_PREDICTING):
+            if self._by_row or not self._changes_in_parts(values, value, _PARTS_IN_PREDICTING):
                 return value
         raise FormulaError(
             f"{self.label!r} depends on the other rows of the table, so it cannot be computed "
             "for new values. Use center(), standardize() or fixed numbers, or make it a column."
         )
 
-    def _unsteady(self, values: pd.DataFrame, value: Value, parts: int) -> bool:
-        return rowwise.changes_with_company(self._cells, values[self._aliases], value.cells, parts)
+    def _changes_in_parts(self, values: pd.DataFrame, value: Value, parts: int) -> bool:
+        return rowwise.changes_in_parts(self._cells, values[self._aliases], value.cells, parts)
 
     def _cells(self, values: pd.DataFrame) -> Any:
         return self._evaluate(values).cells
@@ -111,7 +112,7 @@ class Factor:
     def _evaluate(self, values: pd.DataFrame, learning: bool = False) -> Value:
         scope, unlisted = self._scope, np.zeros(len(values), dtype=bool)
         # Unknown code may write into its arguments.
-        columns = {a: values[a].copy(deep=not self._transparent) for a in self._aliases}
+        columns = {a: values[a].copy(deep=not self._by_row) for a in self._aliases}
         hooks = {
             "_call_": partial(self._call, learning, unlisted),
             "_operate_": operations.operate if scope.typed else _plain_operation,
@@ -162,18 +163,17 @@ class Factor:
         def call(first: Any, /, *arguments: Any, **keywords: Any) -> Any:
             return (getattr(first, method) if method else first)(*arguments, **keywords)
 
-        guarded = self._scope.typed and function not in (patsy.builtins.C, patsy.builtins.I)
-        result = (partial(operations.without_overflow, call) if guarded else call)(
-            *given, **options
-        )
+        if self._scope.typed and function not in (patsy.builtins.C, patsy.builtins.I):
+            result = operations.without_overflow(call, *given, **options)
+        else:
+            result = call(*given, **options)
+        name = method or getattr(function, "__name__", "")
         if np.isscalar(result):
             # A column went in and one number came out: a mean, an extreme or the like.
             summary = any(isinstance(v, pd.Series) and len(v) == len(unlisted) for v in given)
             if learning and summary and function is not len:
                 self._uses_other_rows = True
-        elif (method or getattr(function, "__name__", "")) in _LOOKUPS and np.shape(result) == (
-            len(unlisted),
-        ):
+        elif name in _LOOKUPS and np.shape(result) == unlisted.shape:
             unlisted |= np.asarray(pd.isna(result))
         return result
 

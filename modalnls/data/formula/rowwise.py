@@ -19,7 +19,7 @@ _FAR = 10
 _MOST_COLUMNS = 4
 
 
-def changes_with_company(function: Function, table: pd.DataFrame, whole: Any, parts: int) -> bool:
+def changes_in_parts(function: Function, table: pd.DataFrame, whole: Any, parts: int) -> bool:
     """Compute every row again among other neighbours, and say whether any departs from `whole`.
 
     The rows are sorted by its columns and by the result, and cut into `parts`. A mean, an
@@ -50,9 +50,8 @@ def reacts_to_far_rows(function: Function, table: pd.DataFrame) -> bool:
 
 
 def _parts(key: Any, count: int) -> Iterator[Indices]:
-    order = np.argsort(
-        np.asarray(key) if key.dtype.kind in "fiM" else pd.factorize(key)[0], kind="stable"
-    )
+    sortable = np.asarray(key) if key.dtype.kind in "fiM" else pd.factorize(key)[0]
+    order = np.argsort(sortable, kind="stable")
     # A lone row goes twice, since code that squeezes its arrays would lose the dimension.
     yield order[[-1, -1]]
     for part in np.array_split(order, min(count, len(order))):

@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import keyword
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,14 +16,7 @@ import patsy
 import patsy.builtins
 
 from modalnls._typing import Mask
-from modalnls.data.columns import (
-    as_labels,
-    as_numbers,
-    as_variable,
-    is_missing,
-    read_like,
-    used_part,
-)
+from modalnls.data.columns import READERS, is_missing, read_like, used_part
 from modalnls.data.dataset import UserRows, column_of, names_in
 from modalnls.data.formula.syntax import normalize, rename
 from modalnls.data.formula.trust import untrusted_part
@@ -42,7 +34,6 @@ PROVIDED: dict[str, Any] = {
 #: A namespace with this key has its formula read as format 1 of the saved files defines it:
 #: integers are floats, a sum of booleans is their "or", and a missing label is a level.
 UNTYPED = "<untyped formula>"
-_READERS = {"number": as_numbers, "label": as_labels, "any": as_variable}
 _ALIAS = re.compile(r"_column_(number|label|any)_(\d+)_")
 
 
@@ -120,9 +111,8 @@ class Scope:
         if any(isinstance(node, ast.BitXor) for node in nodes):
             raise FormulaError(f"'^' in {code!r} is not a power in Python. Write '**'.")
         guarded = isinstance(self._namespace, Untrusted)
-        if guarded and (
-            part := untrusted_part(tree, {*self._aliases, *PROVIDED, *self._namespace})
-        ):
+        part = guarded and untrusted_part(tree, {*self._aliases, *PROVIDED, *self._namespace})
+        if part:
             raise FormulaError(
                 f"The saved formula uses {part!r} in {code!r}. Pass your own functions in "
                 "namespace={...}, or trusted=True to let the file run any code."
@@ -141,8 +131,7 @@ class Scope:
         vector = as_pandas(value)
         if not isinstance(vector, np.ndarray | pd.Series) or vector.shape != (len(self.table),):
             return False
-        rows = UserRows(self.table.index, np.ones(len(vector), dtype=bool), True)
-        self.sources[name] = rows.align(value, name).rename(name)
+        self.sources[name] = UserRows.every(self.table.index, True).align(value, name).rename(name)
         self._labels[name] = name
         return True
 
@@ -164,9 +153,8 @@ class Scope:
 
     def unknown(self, name: str, code: str, others: tuple[str, ...] = ()) -> FormulaError:
         """The error for a name that is neither a column nor one of `others`."""
-        return FormulaError(
-            unknown("name", name, [*self._labels, *others]) + self._quoting_hint(code)
-        )
+        message = unknown("name", name, [*self._labels, *others])
+        return FormulaError(message + self._quoting_hint(code))
 
     def _quoting_hint(self, code: str) -> str:
         squeezed = code.replace(" ", "")
@@ -193,7 +181,7 @@ class Scope:
         """Return the columns by alias, and fix how each is read from now on."""
         values = {}
         for alias, (name, kind) in self._aliases.items():
-            values[alias] = _READERS[kind](sources[name])
+            values[alias] = READERS[kind](sources[name])
             if values[alias].dtype.kind == "i" and not self.typed:
                 values[alias] = values[alias].astype(float)
             self._dtypes[alias] = values[alias].dtype
@@ -256,8 +244,3 @@ def _frame(values: dict[str, Any], length: int) -> pd.DataFrame:
     # An explicit dtype keeps pandas from turning text into a string type that patsy cannot read.
     series = {alias: pd.Series(v, dtype=v.dtype, copy=False) for alias, v in values.items()}
     return pd.DataFrame(series, index=pd.RangeIndex(length), copy=False)
-
-
-def is_reserved(name: str) -> bool:
-    """Say whether Python's grammar, or the formula language, claims this name."""
-    return keyword.iskeyword(name) or name in ("pi", "np", "numpy")
