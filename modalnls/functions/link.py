@@ -1,6 +1,7 @@
 """Any link applied to a linear index."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from modalnls.exceptions import thread_warnings
 from modalnls.functions.index import IndexFunction, regress
 
 # The values of the index at which a link is probed.
-_PROBES = np.geomspace(1.1e-6, 1.1e9, 301) * np.array([[1], [-1]])
+_PROBES = np.outer([1, -1], np.geomspace(1.1e-6, 1.1e9, 301)).ravel()
 
 
 class LinkModel(IndexFunction):
@@ -35,15 +36,12 @@ class LinkModel(IndexFunction):
             raise TypeError("link and derivative must be callables.")
         self._link, self._derivative, self._analytic = link, derivative, False
         with np.errstate(all="ignore"), thread_warnings("ignore"):
-            probes = _PROBES.ravel()
-            if np.shape(link(probes)) != probes.shape:
+            if np.shape(link(_PROBES)) != _PROBES.shape:
                 raise ValueError("link must return one value for each value of the index.")
-            if derivative is not None and not self._agrees(derivative, probes):
+            if derivative is not None and not self._agrees(derivative):
                 raise ValueError("derivative disagrees with the numerical derivative of link.")
-            try:
-                self._analytic = self._agrees(self._complex_step, probes)
-            except (TypeError, ValueError):
-                self._analytic = False
+            with suppress(TypeError, ValueError):
+                self._analytic = self._agrees(self._complex_step)
 
     def link(self, index: Floats) -> Floats:
         return np.asarray(self._link(index), dtype=float)
@@ -54,11 +52,10 @@ class LinkModel(IndexFunction):
         return self._complex_step(index) if self._analytic else self._difference(index, 6e-6)
 
     def guesses(self, X: Floats, y: Floats) -> list[Floats]:
-        probes = _PROBES.ravel()
-        miss = np.nan_to_num(np.abs(self.link(probes) - np.median(y)), nan=np.inf)
+        miss = np.nan_to_num(np.abs(self.link(_PROBES) - np.median(y)), nan=np.inf)
         # Where the link is flat the solver could not move, so the smallest good index is taken.
         good = miss <= miss.min() + 0.1 * np.median(np.abs(y - np.median(y)))
-        level = probes[good][np.abs(probes[good]).argmin()]
+        level = _PROBES[good][np.abs(_PROBES[good]).argmin()]
         return [regress(X, np.full(len(y), level)), np.zeros(X.shape[1])]
 
     def _complex_step(self, index: Floats) -> Floats:
@@ -68,8 +65,8 @@ class LinkModel(IndexFunction):
         step = relative * np.maximum(np.abs(index), 0.01)
         return (self.link(index + step) - self.link(index - step)) / (2 * step)
 
-    def _agrees(self, derivative: Callable[[Floats], Any], probes: Floats) -> bool:
-        fine, coarse = self._difference(probes, 1e-6), self._difference(probes, 1e-5)
+    def _agrees(self, derivative: Callable[[Floats], Any]) -> bool:
+        fine, coarse = self._difference(_PROBES, 1e-6), self._difference(_PROBES, 1e-5)
         # Differences prove something only where they agree with each other.
-        trusted = (np.abs(fine - coarse) < 1e-6 * np.abs(fine)) & (np.abs(probes) < 30)
-        return bool(np.isclose(derivative(probes), fine, rtol=1e-3, atol=1e-12)[trusted].all())
+        trusted = (np.abs(fine - coarse) < 1e-6 * np.abs(fine)) & (np.abs(_PROBES) < 30)
+        return bool(np.isclose(derivative(_PROBES), fine, rtol=1e-3, atol=1e-12)[trusted].all())

@@ -102,9 +102,8 @@ class VaryingCoefficients(MeanFunction):
 
     def positions(self, variables: Mask, functions: Mask) -> Indices:
         """Return the parameters that belong to these index variables and functions."""
-        return np.flatnonzero(
-            np.r_[np.delete(variables, self.anchor), np.repeat(functions, self.width)]
-        )
+        chosen = np.r_[np.delete(variables, self.anchor), np.repeat(functions, self.width)]
+        return np.flatnonzero(chosen)
 
     def masks(self, free: Indices) -> tuple[Mask, Mask]:
         """Mark the index variables and the functions that these parameters belong to."""
@@ -113,9 +112,7 @@ class VaryingCoefficients(MeanFunction):
 
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:
         index = [columns[j] for j in np.delete(self.index_columns, self.anchor).tolist()]
-        functions = [
-            f"g({columns[j]})" for j in np.repeat(self.varying_columns, self.width).tolist()
-        ]
+        functions = [f"g({columns[j]})" for j in self.varying_columns for _ in range(self.width)]
         return [*map(Parameter, index + functions)]
 
     def value(self, X: Floats, beta: Floats) -> Floats:
@@ -156,9 +153,8 @@ class VaryingCoefficients(MeanFunction):
         """Return nearly the same fit with a new anchor and new knots."""
         direction = self.direction(theta)
         g, new = self.aimed(X, direction, knots)
-        grid = np.interp(
-            np.linspace(0, len(g.breaks) - 1, 8 * g.width), np.arange(len(g.breaks)), g.breaks
-        )
+        places = np.linspace(0, len(g.breaks) - 1, 8 * g.width)
+        grid = np.interp(places, np.arange(len(g.breaks)), g.breaks)
         values = self.basis(grid * np.sign(direction[g.anchor]))[0] @ self.coefficients(theta).T
         new[g.first :] = (np.linalg.pinv(g.basis(grid)[0]) @ values).T.ravel()
         return g, new
@@ -173,8 +169,5 @@ class VaryingCoefficients(MeanFunction):
         """Return the derivative of that beta by the direction's parameters."""
         beta, _, stretch = self.in_users_units(theta)
         projection = (np.eye(len(beta)) - np.outer(beta, beta)) / self.deviations
-        return (
-            np.delete(projection, self.anchor, axis=1)
-            * self.direction(theta)[self.anchor]
-            / stretch
-        )
+        at_anchor = self.direction(theta)[self.anchor]
+        return np.delete(projection, self.anchor, axis=1) * at_anchor / stretch

@@ -57,11 +57,10 @@ class UserFunction(MeanFunction):
             return value, take_columns(self._jacobian(self.given_jacobian, X, beta), free)
         jacobian = np.empty((len(X), len(free)), order="F")
         for position, j in enumerate(free):
-            jacobian[:, position] = (
-                self._complex(X, beta, j)
-                if self.analytic
-                else self._difference(X, beta, j, value)[0]
-            )
+            if self.analytic:
+                jacobian[:, position] = self._complex(X, beta, j)
+            else:
+                jacobian[:, position] = self._difference(X, beta, j, value)[0]
         return value, jacobian
 
     def check(self, X: Floats, beta: Floats) -> None:

@@ -10,7 +10,7 @@ from modalnls.core.algebra import collinear_columns
 from modalnls.core.fit import Fit
 from modalnls.core.terms import Terms
 from modalnls.data.dataset import Dataset
-from modalnls.data.formula.syntax import as_call
+from modalnls.data.formula.syntax import as_call, cut_blocks
 from modalnls.data.parameters import Layout, by_name, finite_numbers
 from modalnls.estimators.descent import search_rows
 from modalnls.exceptions import IdentificationError, listing
@@ -51,18 +51,21 @@ def mean_function(
     return g, parameters
 
 
-def spelled(text: str, namespace: Mapping[str, Any]) -> tuple[MeanFunction, str] | None:
-    """Read a right side such as `ces(K, L)` or `expmodel(x1 + x2)` as a built-in and its terms."""
+def read_right_side(
+    text: str, g: Any, has_start: bool, namespace: Mapping[str, Any]
+) -> tuple[Any, str, dict[str, str]]:
+    """Return g and its patsy terms; or for arithmetic, None, the expression and its blocks."""
     name, arguments = as_call(text) or ("", [])
-    if name not in BUILT_INS or (
-        callable(own := namespace.get(name)) and own is not BUILT_INS[name]
-    ):
-        return None
-    g = BUILT_INS[name]
-    if not g.takes_intercept:
-        # These arguments are values, so `K / firms` must not be read as patsy's nesting.
-        arguments = [a if a.isidentifier() or as_call(a) else f"I({a})" for a in arguments]
-    return g, " + ".join(arguments)
+    built_in, own = BUILT_INS.get(name), namespace.get(name)
+    if built_in and (g is None or g is built_in) and (own is built_in or not callable(own)):
+        if not built_in.takes_intercept:
+            # These arguments are values, so `K / firms` must not be read as patsy's nesting.
+            arguments = [a if a.isidentifier() or as_call(a) else f"I({a})" for a in arguments]
+        return built_in, " + ".join(arguments), {}
+    if g is not None:
+        return g, text, {}
+    expression, blocks = cut_blocks(text)
+    return (None, expression, blocks) if blocks or has_start else (BUILT_INS["linear"], text, {})
 
 
 def checked(g: MeanFunction, data: Dataset, beta: Floats) -> MeanFunction:
@@ -85,35 +88,26 @@ def penalized_terms(
         else ()
         for term, _ in parts
     )
+    excludes_zero = np.zeros_like(focus) if limits is None else (limits[0] > 0) | (limits[1] < 0)
+    interactions = [term for term in layout.terms if len(term.factors) > 1]
+    fixed = [term.factors for term in interactions if not penalized[term.positions].all()]
     required = frozenset(
         k
-        for k, (_, positions) in enumerate(parts)
-        if limits is not None and ((limits[0][positions] > 0) | (limits[1][positions] < 0)).any()
+        for k, (term, positions) in enumerate(parts)
+        if excludes_zero[positions].any() or any(frozenset() < term.factors < f for f in fixed)
     )
-    fixed = [
-        t.factors for t in layout.terms if len(t.factors) > 1 and not penalized[t.positions].all()
-    ]
-    required |= {
-        k for k, (t, _) in enumerate(parts) if any(frozenset() < t.factors < f for f in fixed)
-    }
     names = tuple(term.name if len(p) > 1 else layout.names[p[0]] for term, p in parts)
-    return Terms(
-        len(layout.names),
-        names,
-        tuple(p for _, p in parts),
-        parents,
-        required,
-        tuple(np.flatnonzero(focus).tolist()),
-    )
+    members, in_focus = tuple(p for _, p in parts), tuple(np.flatnonzero(focus).tolist())
+    return Terms(len(layout.names), names, members, parents, required, in_focus)
 
 
 def refuse_collinear(X: Floats, names: list[str]) -> None:
     """Refuse linear dependence among these columns."""
     # A few rows are enough to prove full rank; only a failure needs them all.
     few = X[:: len(X) // search_rows(X.shape[1]) + 1]
-    if not (
-        collinear_columns(few).any() and (collinear := np.flatnonzero(collinear_columns(X))).size
-    ):
+    if not collinear_columns(few).any():
+        return
+    if not (collinear := np.flatnonzero(collinear_columns(X))).size:
         return
     if empty := [repr(names[j]) for j in collinear if not X[:, j].any()]:
         raise IdentificationError(

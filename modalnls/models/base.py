@@ -15,7 +15,7 @@ import patsy
 from statsmodels.base.model import Model
 from tqdm import tqdm
 
-from modalnls._typing import Floats, Mask
+from modalnls._typing import Floats
 from modalnls.core.penalties import as_penalty
 from modalnls.core.problem import Problem
 from modalnls.core.rows import Rows
@@ -78,12 +78,13 @@ class DataModel(Model):
         self.data.param_names = layout.names
         self.k_constant, self.weights = constants, data.weights
 
-    def relabelled(self: AnyModel, index: pd.Index, used: Mask, labelled: bool) -> AnyModel:
-        """Return a copy whose rows are the `used` ones of a table with this index."""
+    def relabelled(self: AnyModel, rows: UserRows) -> AnyModel:
+        """Return a copy whose rows are the used ones of `rows`."""
         model, table = copy(self), self.dataset.rows.table
         if table is not None:
-            table = table.set_axis(np.flatnonzero(used)).reindex(range(len(used))).set_axis(index)
-        model.dataset = replace(self.dataset, rows=UserRows(index, used, labelled, table))
+            table = table.set_axis(np.flatnonzero(rows.used)).reindex(range(len(rows.used)))
+            rows = replace(rows, table=table.set_axis(rows.index))
+        model.dataset = replace(self.dataset, rows=rows)
         model._label(self.layout, self.k_constant)
         return model
 

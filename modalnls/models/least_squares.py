@@ -36,7 +36,5 @@ class PenalizedNLS(PenalizedModel):
         """
         if not isinstance(loss, Loss | None):
             raise TypeError(f"loss must be a Loss or None, not {loss!r}.")
-        return self._fit(
-            self._options(LeastSquares() if loss is None else LeastSquares(loss), locals()),
-            progress,
-        )
+        estimator = LeastSquares() if loss is None else LeastSquares(loss)
+        return self._fit(self._options(estimator, locals()), progress)

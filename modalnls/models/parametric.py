@@ -14,7 +14,7 @@ from modalnls.data.dataset import Dataset
 from modalnls.data.formula.design import Design
 from modalnls.data.formula.encoder import Arithmetic, FormulaEncoder, as_frame, read_formula
 from modalnls.data.formula.scope import Scope
-from modalnls.data.formula.syntax import cut_blocks, split_formula
+from modalnls.data.formula.syntax import split_formula
 from modalnls.data.parameters import Layout, by_name
 from modalnls.estimators.base import Start
 from modalnls.estimators.descent import UndefinedError
@@ -80,22 +80,12 @@ class PenalizedModel(DataModel):
         missing: str = "raise",
     ) -> None:
         data = read_arrays(endog, exog, weights, missing)
-        self._build(
-            data,
-            g,
-            jac=jac,
-            start=start,
-            bounds=bounds,
-            penalized=penalized,
-            unpenalized=unpenalized,
-            focus=focus,
-        )
+        self._build(data, g, jac, start, bounds, penalized, unpenalized, focus)
 
     def _build(
         self,
         data: Dataset,
         g: Any,
-        *,
         jac: Any = None,
         start: Any = None,
         bounds: Any = None,
@@ -105,8 +95,7 @@ class PenalizedModel(DataModel):
     ) -> None:
         function, parameters = assembly.mean_function(g, jac, start, data, self.formula is not None)
         layout = Layout.of(parameters, data)
-        self.dataset = data
-        self.limits = layout.bounds(bounds)
+        self.dataset, self.parameters, self.limits = data, parameters, layout.bounds(bounds)
         chosen = np.array([p.column is not None for p in parameters]) & ~layout.intercepts
         if penalized is not None:
             chosen = layout.mask(penalized, "penalized")
@@ -118,13 +107,11 @@ class PenalizedModel(DataModel):
             chosen = chosen & ~exempt
         in_focus = layout.mask(() if focus is None else focus, "focus")
         self.terms = assembly.penalized_terms(layout, chosen & ~in_focus, in_focus, self.limits)
-        self.parameters = parameters
         zeros = np.zeros(len(parameters))
         with np.errstate(all="ignore"):
             self.hint = None if start is None else layout.vector(start, "start", zeros)
-            self.g: MeanFunction = assembly.checked(
-                function, data, zeros if self.hint is None else self.hint
-            )
+            beta = zeros if self.hint is None else self.hint
+            self.g: MeanFunction = assembly.checked(function, data, beta)
         self._label(layout, int(layout.intercepts.any()))
 
     @classmethod
@@ -166,23 +153,19 @@ class PenalizedModel(DataModel):
         left, right = split_formula(formula)
         namespace = formula_names(namespace, eval_env)
         scope, text = Scope(as_frame(data, subset), namespace), f"{left} ~ {right}"
-        if (call := assembly.spelled(right, namespace)) and (g is None or g is call[0]):
-            g, right = call
-        expression, blocks = (right, {}) if g is not None else cut_blocks(right)
-        if g is None and (blocks or start is not None):
+        g, right, blocks = assembly.read_right_side(right, g, start is not None, namespace)
+        if g is None:
             named = by_name({} if start is None else start, "start")
             if named is None:
                 raise FormulaError(
                     "With a formula and no g, start must be a dict that names the parameters."
                 )
-            arithmetic = Arithmetic(expression, blocks, list(named), scope)
+            arithmetic = Arithmetic(right, blocks, list(named), scope)
             dataset = read_formula(left, arithmetic.encoder, weights, missing, drop_cols)
             g = arithmetic.function()
         else:
-            g = linear if g is None else g
-            encoder = FormulaEncoder(
-                scope, designs={"": Design(right, scope, getattr(g, "takes_intercept", True))}
-            )
+            design = Design(right, scope, getattr(g, "takes_intercept", True))
+            encoder = FormulaEncoder(scope, designs={"": design})
             dataset = read_formula(left, encoder, weights, missing, drop_cols)
         model = cls.__new__(cls)
         model.formula = text
@@ -207,9 +190,8 @@ class PenalizedModel(DataModel):
     def procedure(self, options: Options) -> Procedure:
         levels = list(self.dataset.levels.values())
         start = Start(self.terms.size, self.hint, options.start_params, levels)
-        return Procedure(
-            replace(self._problem(self.g), bounds=self.limits), self.terms, start, options
-        )
+        problem = replace(self._problem(self.g), bounds=self.limits)
+        return Procedure(problem, self.terms, start, options)
 
     def _run(self, options: Options) -> tuple[Procedure, Estimate]:
         data, procedure = self.dataset, self.procedure(options)

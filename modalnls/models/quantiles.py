@@ -69,12 +69,10 @@ class PenalizedCQR(PenalizedModel):
         estimator = _read_estimator(quantiles, quantile_weights)
         options = self._options(estimator, locals())
         with np.errstate(all="ignore"):
-            adds = len(estimator.quantiles) > 1 and not _has_constant(
-                self.procedure(options), self.parameters
-            )
-        return self._fit(
-            replace(options, estimator=replace(estimator, adds_constant=adds)), progress
-        )
+            several = len(estimator.quantiles) > 1
+            if several and not _has_constant(self.procedure(options), self.parameters):
+                options = replace(options, estimator=replace(estimator, adds_constant=True))
+        return self._fit(options, progress)
 
     def predict(self, params: Any, exog: Any = None) -> Any:
         """Return the centre of the quantiles at `params`, for `exog` or the rows that were fitted.

@@ -154,11 +154,7 @@ class PenalizedSIVC(DataModel):
         -------
         IndexResults
         """
-        if (
-            loss is None
-            or isinstance(loss, Penalty)
-            or (isinstance(loss, str) and loss in PENALTIES)
-        ):
+        if isinstance(loss, Penalty | None) or (isinstance(loss, str) and loss in PENALTIES):
             raise ValueError(f"The first argument of this fit is the loss. Write penalty={loss!r}.")
         estimator: Estimator = modal_estimator(bandwidth, spread)
         if arguments.choice(loss, "loss", ["modal", "ls"]) == "ls":
@@ -174,9 +170,8 @@ class PenalizedSIVC(DataModel):
         return self._fit(options, progress)
 
     def _read_start(self, start_params: Any) -> Floats:
-        direction = self.layout.vector(
-            start_params, "start_params", np.zeros(len(self.index.names))
-        )
+        zeros = np.zeros(len(self.index.names))
+        direction = self.layout.vector(start_params, "start_params", zeros)
         if not direction.any():
             raise ValueError("start_params must be a direction, not all zeros.")
         return direction
@@ -194,9 +189,8 @@ class PenalizedSIVC(DataModel):
     def procedure(self, options: Options) -> Procedure:
         """The splines, and with them the parameters and terms, are chosen as it runs."""
         start = Start(0, factor_levels=list(self.dataset.levels.values()))
-        return IndexProcedure(
-            self._problem(linear), Terms(0), start, options, structure=self.structure
-        )
+        problem = self._problem(linear)
+        return IndexProcedure(problem, Terms(0), start, options, structure=self.structure)
 
     def _solver_names(self, g: MeanFunction) -> list[str]:
         names = dict(zip(self.varying.columns, self.varying.names, strict=True))
@@ -214,6 +208,6 @@ class PenalizedSIVC(DataModel):
             return exog
         exog = as_pandas(exog)
         whole = isinstance(exog, pd.DataFrame | dict) and set(self.dataset.columns) <= set(exog)
-        return (
-            exog if whole and varying is None else join_new(self.index, self.varying, exog, varying)
-        )
+        if whole and varying is None:
+            return exog
+        return join_new(self.index, self.varying, exog, varying)

@@ -12,13 +12,8 @@ from modalnls.data.columns import as_labels, is_missing
 from modalnls.data.dataset import UserRows
 from modalnls.data.tables import as_table
 from modalnls.exceptions import unknown
-from modalnls.inference.covariances import (
-    Autocorrelated,
-    Classical,
-    Clusters,
-    CovarianceType,
-    Heteroskedastic,
-)
+from modalnls.inference import covariances
+from modalnls.inference.covariances import Clusters, CovarianceType
 
 COV_TYPES = ("HC0", "HC1", "HC2", "HC3", "nonrobust", "cluster", "HAC")
 CRITERIA = ("ebic", "bic", "aic", "cv")
@@ -81,8 +76,10 @@ def covariance_type(cov_type: Any, cov_kwds: Any, rows: UserRows) -> CovarianceT
         lags = int(4 * (n / 100) ** (2 / 9)) if lags is None else count(lags, "maxlags", 0)
         if lags >= n:
             raise ValueError(f"maxlags is {lags}, but there are only {n} rows.")
-        return Autocorrelated(lags, n, corrected, _time_order(rows))
-    return Classical() if name == "nonrobust" else Heteroskedastic(int(name[-1]))
+        return covariances.Autocorrelated(lags, n, corrected, _time_order(rows))
+    if name == "nonrobust":
+        return covariances.Classical()
+    return covariances.Heteroskedastic(int(name[-1]))
 
 
 def _time_order(rows: UserRows) -> Indices | None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from modalnls.functions.expression import Expression
 from modalnls.functions.splines import VaryingCoefficients
 from modalnls.postfit import differences
 from modalnls.postfit.differences import MAX_STEPS
+from modalnls.postfit.record import Record
 
 # Arithmetic and these functions cannot jump, which spares the usual terms a search for steps.
 _CONTINUOUS = re.compile(
@@ -26,15 +27,6 @@ _CONTINUOUS = re.compile(
 )
 # The number of rows along which steps are looked for.
 _PROBES = 8
-_ADVICE = "Hold it fixed with atexog to get the other effects."
-
-
-class Mean(NamedTuple):
-    """A fitted mean function, and the positions of the parameters that have a variance."""
-
-    g: MeanFunction
-    beta: Floats
-    free: Indices
 
 
 def _is_continuous(g: MeanFunction) -> bool:
@@ -86,8 +78,10 @@ class Effects:
         How steps were treated; complete once `compute` has run.
     """
 
-    def __init__(self, data: Dataset, used: Mask, mean: Mean, method: str) -> None:
-        self.data, self.mean, self.method = data, mean, method
+    def __init__(self, record: Record, used: Mask, method: str) -> None:
+        data = self.data = record.data
+        self.g, self.beta, self.method = record.fit.problem.g, record.fit.beta, method
+        self.estimated = record.covariance.estimated
         self.notes: list[str] = []
         table = data.variables[used].reset_index(drop=True)
         self.factors = data.encoder.factors(table)
@@ -117,7 +111,7 @@ class Effects:
         effects: dict[str, Floats] = {}
         for name in table:
             try:
-                effects.update(self._of(name, name in stepped, name in fixed, dummy))
+                effects.update(self._effects_of(name, name in stepped, name in fixed, dummy))
             except ValueError as error:
                 raise ValueError(f"Cannot give the effect of {name!r}. {error}") from error
         return effects
@@ -147,7 +141,7 @@ class Effects:
         self._rows = np.arange(len(self.placed.X))
         self._fitted = self._response(self.placed.X)[:, 0]
 
-    def _of(self, name: str, stepped: bool, held: bool, dummy: bool) -> dict[str, Floats]:
+    def _effects_of(self, name: str, stepped: bool, held: bool, dummy: bool) -> dict[str, Floats]:
         if name in self.factors:
             levels = self.factors[name]
             return self._changes(name, levels, [f"{name}[T.{level}]" for level in levels[1:]])
@@ -155,12 +149,10 @@ class Effects:
             return self._changes(name, [0, 1], [name])
         if self.observed.table[name].nunique() < 2:
             return {}
-        if not stepped:
-            return self._slope_and_steps(name, held)
-        return self._ranges(name, held)
+        return self._ranges(name, held) if stepped else self._slope_and_steps(name, held)
 
     def _response(self, X: Floats) -> Floats:
-        value, jacobian = self.mean.g.linearize(X, self.mean.beta, self.mean.free)
+        value, jacobian = self.g.linearize(X, self.beta, self.estimated)
         if self.method.startswith("ey"):
             value, jacobian = np.log(np.abs(value)), jacobian / value[:, None]
         return np.column_stack([value, jacobian])
@@ -168,12 +160,10 @@ class Effects:
     def _along(self, name: str, rows: Indices, values: Any) -> Floats:
         return self._response(self.placed.moved(name, rows, values))
 
-    def _shape(self, name: str, rows: Indices, values: Any) -> Floats:
+    def _fit_and_columns(self, name: str, rows: Indices, values: Any) -> Floats:
         """The observed rows' fit, and the variable's own columns, in which a step stands out."""
         X = self.observed.moved(name, rows, values)
-        return np.column_stack(
-            [self.mean.g.value(X, self.mean.beta), X[:, self._columns.get(name, [])]]
-        )
+        return np.column_stack([self.g.value(X, self.beta), X[:, self._columns.get(name, [])]])
 
     def _at(self, name: str, value: Any) -> Floats:
         return self._along(name, self._rows, pd.Series([value]).repeat(len(self._rows)).array)
@@ -186,7 +176,7 @@ class Effects:
 
     def _may_jump(self, name: str) -> bool:
         terms = {self._terms[j] for j in self._columns[name]} - {name}
-        return not (_is_continuous(self.mean.g) and all(map(_CONTINUOUS.fullmatch, terms)))
+        return not (_is_continuous(self.g) and all(map(_CONTINUOUS.fullmatch, terms)))
 
     def _is_stepped(self, name: str) -> bool:
         """Say whether the variable has no slope anywhere."""
@@ -195,7 +185,7 @@ class Effects:
         if np.ptp(self.numbers[name]) == 0 or not self._may_jump(name):
             return False
         try:
-            return differences.is_flat(partial(self._shape, name), self.numbers[name])
+            return differences.is_flat(partial(self._fit_and_columns, name), self.numbers[name])
         except ValueError:
             # A look-up such as codes[k] has no value between the observed ones.
             return True
@@ -203,23 +193,24 @@ class Effects:
     def _ranges(self, name: str, held: bool) -> dict[str, Floats]:
         """Treat the ranges of a variable that enters only through steps as a factor's levels."""
         codes, distinct = pd.factorize(self.observed.table[name], sort=True)
-        fitted = self.mean.g.value(self.observed.X, self.mean.beta)
-        labels = differences.classes(partial(self._shape, name), distinct.array, codes, fitted)
+        fitted = self.g.value(self.observed.X, self.beta)
+        along = partial(self._fit_and_columns, name)
+        labels = differences.classes(along, distinct.array, codes, fitted)
         if labels is None:
             # A date with so many steps is a trend, and must not stand in the others' way.
-            return self._refuse(name, held or name not in self.numbers)
+            return self._irregular_steps(name, held or name not in self.numbers)
         members = [np.flatnonzero(labels == label) for label in range(labels.max() + 1)]
         if len(members) == 1:
-            return {name: np.zeros(1 + len(self.mean.free))}
+            return {name: np.zeros(1 + len(self.estimated))}
         base, *ranges = (_describe(distinct, positions) for positions in members)
         self.notes.append(f"{name} enters through steps; the reference is [{base}].")
         values = [distinct[positions[0]] for positions in members]
         return self._changes(name, values, [f"{name}[T.{text}]" for text in ranges])
 
-    def _refuse(self, name: str, leave_out: bool) -> dict[str, Floats]:
+    def _irregular_steps(self, name: str, leave_out: bool) -> dict[str, Floats]:
         reason = f"has over {MAX_STEPS} steps, or steps whose place differs from row to row"
         if not leave_out:
-            raise ValueError(f"It {reason}. {_ADVICE}")
+            raise ValueError(f"It {reason}. Hold it fixed with atexog to get the other effects.")
         self.notes.append(f"{name} is left out: it {reason}.")
         return {}
 
@@ -231,10 +222,10 @@ class Effects:
         X = np.hstack([X[:, self._columns[name]], X[:, :_PROBES]])
         extremes = pd.unique(np.column_stack([X.argmax(axis=0), X.argmin(axis=0)]).ravel())
         # Unless g itself can jump, the fit would only blur the columns' steps with its slope.
-        first = int(_is_continuous(self.mean.g))
+        first = int(_is_continuous(self.g))
         try:
             return differences.jumps(
-                lambda rows, values: self._shape(name, rows, values)[:, first:],
+                lambda rows, values: self._fit_and_columns(name, rows, values)[:, first:],
                 extremes[:_PROBES],
                 self.numbers[name],
             )
@@ -253,7 +244,7 @@ class Effects:
             # A row without the step still rises a little, by its slope.
             moved = np.abs(rise[:, 0]) > 1e-9 * (np.abs(below[:, 0]) + np.ptp(self._fitted))
             if len(gaps) > MAX_STEPS or moved.sum() == 1 < len(moved):
-                return self._refuse(name, held)
+                return self._irregular_steps(name, held)
             place = 0.0 if abs(high) < 1e-10 * np.ptp(observed) else float(f"{high:.9g}")
             side = "above" if low == place else "at"
             steps[f"{name}[step {side} {place:.9g}]"] = (rise * moved[:, None]).mean(axis=0)

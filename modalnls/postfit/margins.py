@@ -7,7 +7,7 @@ import numpy as np
 
 from modalnls._typing import Floats, Mask
 from modalnls.exceptions import unknown
-from modalnls.postfit.effects import Effects, Mean
+from modalnls.postfit.effects import Effects
 from modalnls.postfit.record import Record
 
 METHODS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
@@ -25,9 +25,8 @@ def marginal_effects(
     for name, value, known in (("at", at, PLACES), ("method", method, METHODS)):
         if not isinstance(value, str) or value not in known:
             raise ValueError(unknown(f"value for {name}:", value, known))
-    fit, covariance, left_out = record.fit, record.covariance, _bad_leverage(record)
-    mean = Mean(fit.problem.g, fit.beta, covariance.estimated)
-    margins = Effects(record.data, ~left_out, mean, method)
+    covariance, left_out = record.covariance, _bad_leverage(record)
+    margins = Effects(record, ~left_out, method)
     if not (effects := margins.compute(at, atexog or {}, dummy)):
         raise ValueError(" ".join(margins.notes) or "The model has no variables that vary.")
     table = np.array(list(effects.values()))

@@ -85,8 +85,6 @@ def tabulate(
         message = f"{reps - len(done)} of {reps} bootstrap replicates failed, and are left out."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
     params, kept = (np.array(part) for part in zip(*done.values(), strict=True))
-    draws, selections = (
-        pd.DataFrame(params, list(done), reported.names),
-        pd.DataFrame(kept, list(done), selectable),
-    )
+    draws = pd.DataFrame(params, list(done), reported.names)
+    selections = pd.DataFrame(kept, list(done), selectable)
     return Bootstrap(draws, selections, reported.params, reps - len(done), unit, reported.labelled)

@@ -25,14 +25,10 @@ class ContrastResults(contrast.ContrastResults):
         if len(names) != len(self.effect):
             raise ValueError(f"xname has {len(names)} names for {len(self.effect)} contrasts.")
         limits = self.conf_int(check_level(alpha)).T
-        columns = map(np.ravel, [self.effect, self.sd, self.statistic, self.pvalue, *limits])
-        return estimates_table(
-            names,
-            list(columns),
-            alpha,
-            test="t" if self.distribution == "t" else "z",
-            title="Test for Constraints" if title is None else title,
-        )
+        columns = [self.effect, self.sd, self.statistic, self.pvalue, *limits]
+        test = "t" if self.distribution == "t" else "z"
+        title = "Test for Constraints" if title is None else title
+        return estimates_table(names, list(map(np.ravel, columns)), alpha, test=test, title=title)
 
 
 class WaldTestResults(contrast.WaldTestResults):

@@ -56,12 +56,10 @@ class MarginalEffects:
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return the effects as a table, indexed by variable."""
         headers = ["Std. Err.", "t", "Pr(>|t|)", "Conf. Int. Low", "Conf. Int. Hi."]
-        return pd.DataFrame(
-            np.column_stack(self._columns(alpha)), self.names, [METHODS[self.method], *headers]
-        )
+        values = np.column_stack(self._columns(alpha))
+        return pd.DataFrame(values, self.names, [METHODS[self.method], *headers])
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """Return the effects as a summary."""
-        return Summary(
-            [estimates_table(self.names, self._columns(alpha), alpha, self.method)], self.notes
-        )
+        table = estimates_table(self.names, self._columns(alpha), alpha, self.method)
+        return Summary([table], self.notes)

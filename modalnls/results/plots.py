@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from modalnls.results.fitted import Fitted
 
 FIT, OUTLIER, QUIET = "#0072B2", "#D55E00", "0.45"
+_CHOSEN: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
 _MOST_LABELS = 10
 _MOST_POINTS = 5000
 # Positive values that span this ratio, and crowd at the low end, get a logarithmic axis.
@@ -64,15 +65,9 @@ def plot_path(results: "Fitted") -> "Figure":
     labels = [plain(results.names[penalized[k]]) for k in kept]
     bottom.plot(alphas, criterion, color=QUIET, marker=".")
     for panel in (top, bottom):
-        chosen = panel.axvline(
-            results.alpha or alphas[0], color="black", linestyle="--", linewidth=1
-        )
-    figure.legend(
-        [*lines, chosen],
-        [*labels, f"alpha = {results.alpha:.3g}"],
-        loc="outside right upper",
-        frameon=False,
-    )
+        chosen = panel.axvline(results.alpha or alphas[0], **_CHOSEN)
+    labels.append(f"alpha = {results.alpha:.3g}")
+    figure.legend([*lines, chosen], labels, loc="outside right upper", frameon=False)
     label = "effect on the fit, in the response's units" if standardized else "coefficient"
     top.set(ylabel=label, title="Penalized coefficients", xscale="log")
     bottom.set(xlabel="alpha", ylabel=results.record.options.criterion.upper())
@@ -95,10 +90,8 @@ def plot_fit(results: "Fitted", x: str | None, alpha: float) -> "Figure":
         across, up, label = results.fittedvalues, data.y, data.response
         order = np.argsort(across)[:: len(across) // _MOST_POINTS + 1]
         order = order[~results.outliers[order]] if not results.outliers.all() else order
-        grid, bands = (
-            across[order],
-            predict(results.record, None, None).summary_frame(alpha).iloc[order],
-        )
+        grid = across[order]
+        bands = predict(results.record, None, None).summary_frame(alpha).iloc[order]
         half = results.quantile(alpha) * np.sqrt(error_variance(results.record, grid))
         # Rows with one fitted value differ in its precision, so the band shows the typical row's.
         ratios = (bands["mean_se"] / half).rolling(len(grid) // 10 + 1, 1, center=True).median()
@@ -118,12 +111,8 @@ def plot_fit(results: "Fitted", x: str | None, alpha: float) -> "Figure":
         )
     panel.plot(grid, bands["mean"], color=FIT, label="fit")
     _scatter(panel, results, across, up)
-    if (
-        grid.min() > 0
-        and across.min() > 0
-        and grid.max() > _LOG_RANGE * grid.min()
-        and np.median(across) < 0.2 * grid.max()
-    ):
+    wide = 0 < _LOG_RANGE * grid.min() < grid.max()
+    if wide and across.min() > 0 and np.median(across) < 0.2 * grid.max():
         panel.set_xscale("log")
         if x is None:
             panel.set_yscale("symlog", linthresh=grid.min())
@@ -143,35 +132,23 @@ def _along(
         for name in table
     }
     values = as_numbers(table[x])
-    grid = np.unique(
-        np.r_[
-            np.linspace(values.min(), values.max(), 200), np.quantile(values, np.linspace(0, 1, 50))
-        ]
-    )
+    even = np.linspace(values.min(), values.max(), 200)
+    grid = np.union1d(even, np.quantile(values, np.linspace(0, 1, 50)))
     new = pd.DataFrame({**typical, x: grid})
     bands = predict(results.record, new, results.typical_weight).summary_frame(alpha)
     curve = predict(results.record, pd.DataFrame({**typical, x: values}), None).predicted
-    stretch = np.sqrt(
-        error_variance(results.record, curve) / error_variance(results.record, results.fittedvalues)
-    )
+    observed = error_variance(results.record, results.fittedvalues)
+    stretch = np.sqrt(error_variance(results.record, curve) / observed)
     return values, curve + results.resid * stretch, grid, bands
 
 
 def _scatter(panel: Any, results: "Fitted", across: Floats, up: Floats) -> None:
     outliers, crowded = results.outliers, results.nobs > _MOST_POINTS
-    style = {"s": 3 if crowded else 14, "rasterized": crowded}
+    style: dict[str, Any] = {"s": 3 if crowded else 14, "rasterized": crowded}
     panel.scatter(across[~outliers], up[~outliers], color=QUIET, alpha=0.6, linewidths=0, **style)
     if outliers.any():
-        style["s"] *= 2
-        panel.scatter(
-            across[outliers],
-            up[outliers],
-            color=OUTLIER,
-            marker="x",
-            linewidths=1,
-            label="outlier",
-            **style,
-        )
+        style.update(s=2 * style["s"], color=OUTLIER, marker="x", linewidths=1)
+        panel.scatter(across[outliers], up[outliers], label="outlier", **style)
 
 
 def plot_curves(names: list[str], grid: Floats, curves: list[Floats], rug: Floats) -> "Figure":
@@ -180,21 +157,14 @@ def plot_curves(names: list[str], grid: Floats, curves: list[Floats], rug: Float
     rows = -(-len(names) // columns)
     figure, panels = subplots(rows, columns, (1 + 3.3 * columns, 3.1 * rows), sharex=True)
     rug = rug[(grid[0] <= rug) & (rug <= grid[-1])][:: len(rug) // 1000 + 1]
-    for panel, name, (estimate, lower, upper) in zip(
-        panels, names, np.transpose(curves, (2, 0, 1)), strict=False
-    ):
+    by_function = np.transpose(curves, (2, 0, 1))
+    for panel, name, (estimate, lower, upper) in zip(panels, names, by_function, strict=False):
         panel.fill_between(grid, lower, upper, color=FIT, alpha=0.25, linewidth=0)
         panel.plot(grid, estimate, color=FIT)
         if np.nanmin(np.r_[lower, estimate]) < 0 < np.nanmax(np.r_[upper, estimate]):
             panel.axhline(0, color=QUIET, linewidth=0.6)
-        panel.plot(
-            rug,
-            np.full(len(rug), 0.02),
-            "|",
-            color=QUIET,
-            alpha=0.4,
-            transform=panel.get_xaxis_transform(),
-        )
+        along_axis = panel.get_xaxis_transform()
+        panel.plot(rug, np.full(len(rug), 0.02), "|", color=QUIET, alpha=0.4, transform=along_axis)
         panel.set(title=plain(name), xlabel="index")
         panel.tick_params(labelbottom=True)
     panels[0].set_ylabel("coefficient")
@@ -209,31 +179,27 @@ def plot_diagnostics(results: "Fitted") -> "Figure":
     curve, weighted = estimator.tuning_curve(fit), estimator.rejects
     figure, panels = subplots(2, 2, (9, 6.5)) if curve else subplots(1, 3, (12, 3.6))
     scaled = fit.residuals / max(results.scale, fit.problem.rows.resolution)
+    unit = "residual, in scales"
     _scatter(panels[0], results, results.fittedvalues, scaled)
     for cutoff in (-OUTLIER_CUTOFF, OUTLIER_CUTOFF):
         panels[0].axhline(cutoff, color=QUIET, linestyle=":", linewidth=1)
     if np.abs(scaled).max() > 15:
         panels[0].set_yscale("symlog", linthresh=5, linscale=2)
         panels[0].yaxis.set_major_formatter("{x:g}")
-    panels[0].set(title="Residuals", xlabel="fitted value", ylabel="residual, in scales")
+    panels[0].set(title="Residuals", xlabel="fitted value", ylabel=unit)
     grid = np.linspace(-6, 6, 200)
     bins = int(np.clip(2 * np.sqrt(len(scaled)), 12, 60))
     share = np.full(len(scaled), bins / 12 / len(scaled))
     panels[1].hist(scaled, bins, range=(-6, 6), weights=share, color="0.75")
     panels[1].plot(grid, np.exp(-(grid**2) / 2) / np.sqrt(2 * np.pi), color=FIT)
-    panels[1].set(
-        title="Distribution, beside the normal", xlabel="residual, in scales", ylabel="density"
-    )
+    panels[1].set(title="Distribution, beside the normal", xlabel=unit, ylabel="density")
     # The hat value itself would hide a bad leverage point, whose weight is zero.
     variance = fit.prediction_variance()
     leverage = variance / (1 + (1 - results.weights) * variance)
     _scatter(panels[2], results, leverage, results.weights if weighted else scaled)
     title = "Weights against leverage" if weighted else "Residuals against leverage"
-    panels[2].set(
-        title=title,
-        xlabel="leverage at full weight",
-        ylabel="weight" if weighted else "residual, in scales",
-    )
+    panels[2].set(title=title, xlabel="leverage at full weight")
+    panels[2].set_ylabel("weight" if weighted else unit)
     panels[2].locator_params(axis="x", nbins=5)
     if results.outliers.any():
         panels[2].legend(frameon=False)
@@ -245,7 +211,6 @@ def plot_diagnostics(results: "Fitted") -> "Figure":
 def _bandwidth_curve(panel: Any, curve: TuningCurve, bandwidth: float, scale: float) -> None:
     panel.axvspan(*curve.searched, color="0.92", label='range of "auto"')
     panel.plot(curve.multiples, curve.variances, color=FIT)
-    label = f"h = {bandwidth:.3g}"
-    panel.axvline(bandwidth / scale, color="black", linestyle="--", linewidth=1, label=label)
+    panel.axvline(bandwidth / scale, label=f"h = {bandwidth:.3g}", **_CHOSEN)
     panel.set(title="Bandwidth", xlabel="bandwidth, in scales", ylabel="relative variance")
     panel.legend(frameon=False)

@@ -63,16 +63,15 @@ def _latex(text: str) -> str:
     return "".join(_LATEX.get(character, character) for character in text)
 
 
-def _csv(rows: Sequence[Sequence[str]]) -> str:
+def _inert(cell: str) -> str:
     """A spreadsheet would run a cell that starts like a formula, so that gets an apostrophe."""
+    runs = cell.lstrip().startswith(tuple("=+-@")) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if runs else cell
+
+
+def _csv(rows: Sequence[Sequence[str]]) -> str:
     output = io.StringIO()
-    csv.writer(output, lineterminator="\n").writerows(
-        [
-            "'" * (cell.lstrip()[:1] in tuple("=+-@") and not _NUMBER.fullmatch(cell)) + cell
-            for cell in row
-        ]
-        for row in rows
-    )
+    csv.writer(output, lineterminator="\n").writerows(map(_inert, row) for row in rows)
     return output.getvalue().rstrip("\n")
 
 
@@ -210,18 +209,7 @@ def estimates_table(
 ) -> Table:
     """Tabulate estimates, standard errors, t, p and the interval's ends, leaving NaN blank."""
     rows = [["", label, "std err", test, f"P>|{test}|", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]]
-    for name, (value, error, t, p, low, high) in zip(
-        names, zip(*columns, strict=True), strict=True
-    ):
-        rows.append(
-            [
-                name,
-                number(value),
-                number(error),
-                statistic(t),
-                statistic(p),
-                number(low),
-                number(high),
-            ]
-        )
+    for name, value, error, t, p, low, high in zip(names, *columns, strict=True):
+        tests, limits = map(statistic, (t, p)), map(number, (low, high))
+        rows.append([name, number(value), number(error), *tests, *limits])
     return Table(rows, title)

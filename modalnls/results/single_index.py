@@ -45,10 +45,8 @@ class IndexResults(Fitted):
     def __init__(self, model: Any, record: Record) -> None:
         super().__init__(model, record)
         self.spline, self.function_names = spline_of(record.fit), model.varying.names
-        self.knots, self._functions = (
-            len(self.spline.breaks) - 2,
-            self.spline.masks(record.fit.free)[1],
-        )
+        self.knots = len(self.spline.breaks) - 2
+        self._functions = self.spline.masks(record.fit.free)[1]
         self.index_values = model.dataset.X[:, model.index.columns] @ self.params
         seen = self.index_values[self.weights >= min(0.01, self.weights.max())]
         self.index_range = float(seen.min()), float(seen.max())
@@ -59,10 +57,8 @@ class IndexResults(Fitted):
 
     @property
     def selected_functions(self) -> Any:
-        labelled = self.reported.labelled
-        return (
-            pd.Series(self._functions, self.function_names) if labelled else self._functions.copy()
-        )
+        kept = self._functions.copy()
+        return pd.Series(kept, self.function_names) if self.reported.labelled else kept
 
     def _table(self, values: Floats, u: Floats) -> Any:
         if not self.reported.labelled:
@@ -108,16 +104,14 @@ class IndexResults(Fitted):
     def _new_rows(self, exog: Any, varying: Any, index: Any) -> Any:
         exog = self.model.new_table(index if exog is None else exog, varying)
         if exog is not None:
-            self._warn_outside(
-                self.record.data.encode(exog)[0][:, self.model.index.columns] @ self.params
-            )
+            X = self.record.data.encode(exog)[0]
+            self._warn_outside(X[:, self.model.index.columns] @ self.params)
         return exog
 
     def predict(self, exog: Any = None, varying: Any = None, *, index: Any = None) -> Any:
         """Return the fit for a table with all the variables, or for new `index` and `varying`."""
-        return self.record.data.evaluate(
-            self.spline, self.record.fit.beta, self._new_rows(exog, varying, index)
-        )
+        rows = self._new_rows(exog, varying, index)
+        return self.record.data.evaluate(self.spline, self.record.fit.beta, rows)
 
     def get_prediction(
         self, exog: Any = None, varying: Any = None, *, index: Any = None, weights: Any = None
@@ -134,10 +128,8 @@ class IndexResults(Fitted):
         low, high = self.index_range
         rug = np.sort(self.index_values[(low <= self.index_values) & (self.index_values <= high)])
         grid = np.linspace(rug[len(rug) // 200], rug[-1 - len(rug) // 200], 200)
-        curves = [
-            function_values(self.record, grid),
-            *self._bands.limits(grid, self.quantile(alpha)),
-        ]
+        limits = self._bands.limits(grid, self.quantile(alpha))
+        curves = [function_values(self.record, grid), *limits]
         names = [self.function_names[k] for k in kept]
         return plots.plot_curves(names, grid, [table[:, kept] for table in curves], rug)
 
@@ -157,20 +149,12 @@ class IndexResults(Fitted):
         ]
         left = summary.model_facts(self, ("Interior knots:", str(self.knots)), kept)
         notes = [*summary.warning_notes(self), *self._selection_notes(), *summary.fit_notes(self)]
-        quartiles = np.quantile(self.index_values, [0.1, 0.5, 0.9])
-        rows = [
-            [
-                "function of the index, at",
-                *(f"{p}% ({number(u)})" for p, u in zip((10, 50, 90), quartiles, strict=True)),
-            ]
-        ]
+        points = np.quantile(self.index_values, [0.1, 0.5, 0.9])
+        values = function_values(self.record, points)
+        places = (f"{p}% ({number(u)})" for p, u in zip((10, 50, 90), points, strict=True))
+        rows = [["function of the index, at", *places]]
         for k in np.flatnonzero(self._functions):
-            rows.append(
-                [
-                    self.function_names[k],
-                    *map(number, function_values(self.record, quartiles)[:, k]),
-                ]
-            )
+            rows.append([self.function_names[k], *map(number, values[:, k])])
         return summary.Report(left, summary.fit_facts(self), notes, {}, (Table(rows),))
 
     def _selection_notes(self) -> Iterator[str]:

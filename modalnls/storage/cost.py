@@ -76,9 +76,8 @@ def refuse_costly(left: str, rights: list[str], values: Mapping[str, Any]) -> No
         bounds: dict[ast.AST, _Bound] = {}
         # What cannot be read cannot run either, and the formula's own reader says why.
         with suppress(SyntaxError):
-            tree = ast.parse(
-                rename(piece, lambda name, *_: aliases.get(name)).strip(), mode="eval"
-            ).body
+            code = rename(piece, lambda name, *_: aliases.get(name)).strip()
+            tree = ast.parse(code, mode="eval").body
             try:
                 for node in reversed(list(ast.walk(tree))):
                     bounds[node] = _bound(node, bounds, known)
@@ -114,7 +113,7 @@ def _measure(value: Any) -> _Bound:
         bits = log2(abs(value)) if 1 < abs(value) < np.inf else 0
         return replace(scalar, bits=bits, fixed=isinstance(value, float))
     if isinstance(value, dict | list | tuple):
-        return _listing([*map(_measure, value.values() if isinstance(value, dict) else value)])
+        return _list_of([*map(_measure, value.values() if isinstance(value, dict) else value)])
     if isinstance(value, np.ndarray):
         text = value.dtype.kind not in "biufcmM"
         bits = 8 * value.itemsize if text else _FLOAT_BITS
@@ -128,7 +127,7 @@ def _measure(value: Any) -> _Bound:
     return _Bound() if isinstance(value, pd.Series) else replace(scalar, bits=_FLOAT_BITS)
 
 
-def _listing(items: list[_Bound]) -> _Bound:
+def _list_of(items: list[_Bound]) -> _Bound:
     return _Bound(
         max((item.bits for item in items), default=0),
         1 + max((item.ndim for item in items), default=0),
@@ -158,7 +157,7 @@ def _bound(node: ast.AST, bounds: dict[ast.AST, _Bound], known: dict[str, _Bound
             # A function or a type, which counts as text because it may stand for a dtype.
             return _measure(name)
         case ast.List() | ast.Tuple() | ast.Dict():
-            result = _listing(parts)
+            result = _list_of(parts)
             _require(result.cells <= _MAX_CELLS)
         case ast.Subscript():
             result = _look_up(*parts)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from modalnls.data.formula.syntax import cut_blocks, prepare
+from modalnls.data.formula.syntax import prepare
 from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.expression import Expression
-from modalnls.models.assembly import spelled
+from modalnls.models.assembly import read_right_side
 from modalnls.models.least_squares import PenalizedNLS
 from modalnls.models.modal import PenalizedModalNLS
 from modalnls.models.quantiles import PenalizedCQR
@@ -64,11 +64,8 @@ class Parametric:
 
     def term_lists(self, right: str, g: Any, namespace: Mapping[str, Any]) -> list[str]:
         """Return each list of terms that `from_formula` will hand to patsy."""
-        if (call := spelled(right, namespace)) and (g is None or g is call[0]):
-            return [call[1]]
-        if g is None and ((blocks := cut_blocks(right)[1]) or self.record["start"] is not None):
-            return list(blocks.values())
-        return [right]
+        g, terms, blocks = read_right_side(right, g, self.record["start"] is not None, namespace)
+        return list(blocks.values()) if g is None else [terms]
 
 
 class SingleIndex(Parametric):

@@ -1,7 +1,7 @@
 """Reads a file: builds its model again, and attaches the fitted numbers. It never refits."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -36,7 +36,7 @@ class _SavedRows(UserRows):
 
     @property
     def _alone(self) -> UserRows:
-        return UserRows(self.labels, np.ones(len(self.labels), dtype=bool), self.labelled)
+        return UserRows.every(self.labels, self.labelled)
 
     def describe(self, position: int) -> str:
         return UserRows.describe(self._alone if self.labels.is_unique else self, position)
@@ -121,13 +121,10 @@ def _build(
         names = {"pd": pd, "pandas": pd, **dict(data["constants"]), **namespace}
         if not trusted:
             left, right = split_formula(data["formula"])
-            refuse_costly(
-                left, described.term_lists(right, keywords.get("g"), names), names | columns
-            )
-        keywords |= {
-            "drop_cols": data["drop_cols"],
-            "namespace": names if trusted else Untrusted(names),
-        }
+            term_lists = described.term_lists(right, keywords.get("g"), names)
+            refuse_costly(left, term_lists, names | columns)
+            names = Untrusted(names)
+        keywords |= {"drop_cols": data["drop_cols"], "namespace": names}
         table = pd.DataFrame(columns, pd.RangeIndex(used.sum()))
         model = cls.from_formula(data["formula"], table, **keywords)
     else:
@@ -138,13 +135,10 @@ def _build(
         raise ValueError(f"The rebuilt model has the parameters {model.layout.names}, not {saved}.")
     model.dataset = replace(model.dataset, weights_name=data["weights name"])
     if len(index := data["index"]) == len(used):
-        return model.relabelled(index, used, data["labelled"])
+        return model.relabelled(UserRows(index, used, data["labelled"]))
     check(len(index) == used.sum(), "the index")
-    model = model.relabelled(index[np.maximum(used.cumsum() - 1, 0)], used, data["labelled"])
-    rows = model.dataset.rows
-    rows = _SavedRows(**{field.name: getattr(rows, field.name) for field in fields(rows)})
-    model.dataset = replace(model.dataset, rows=rows)
-    return model
+    repeated = index[np.maximum(used.cumsum() - 1, 0)]
+    return model.relabelled(_SavedRows(repeated, used, data["labelled"]))
 
 
 def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None) -> Fitted:

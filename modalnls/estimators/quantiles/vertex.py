@@ -38,10 +38,8 @@ class _Kinks(NamedTuple):
     pull: Floats
 
     def fall(self, step: Floats) -> float:
-        before, after = (
-            np.maximum(self.low * e, self.high * e)
-            for e in (self.gaps, self.gaps - self.slopes @ step)
-        )
+        moved = self.gaps - self.slopes @ step
+        before, after = (np.maximum(self.low * e, self.high * e) for e in (self.gaps, moved))
         return float((before - after).sum() + self.pull @ step)
 
 
@@ -70,33 +68,29 @@ class CheckProblem:
         """Return the parameters, the offsets, and whether they are optimal."""
         k, gaps = len(self.free), self._gaps(beta, offsets)
         radius, count = 1.0, int(8 * (k + len(offsets)) + np.sqrt(gaps.size * (k + 1)))
+        rounding = 1e-3 * len(gaps) * self.weights.sum() * self.problem.rows.resolution
         for attempt in range(_MOST_PROGRAMS):
             jacobian = self.problem.jacobian(beta, self.free)
             sizes = np.sqrt((jacobian**2).mean(axis=0))
             units = self.scale / np.where(sizes > 0, sizes, 1.0)
             jacobian *= units / self.scale
-            kinks = self._kinks(gaps / self.scale, jacobian, beta[self.free], units, count)
+            kinks = self._kinks(gaps / self.scale, jacobian, count)
+            kinks = self._with_penalty(kinks, beta[self.free], units)
             step = self._program(kinks, *self._box(beta[self.free], units, radius))
             if step is None:
                 break
             # Measured against the scale too, since one gross outlier can swell the objective.
             level = np.minimum(self._loss(gaps), 100 * self.weights * self.scale).sum()
             promised = kinks.fall(step) * self.scale
-            slack = (
-                _TOLERANCE * level
-                + 1e-3 * len(gaps) * self.weights.sum() * self.problem.rows.resolution
-            )
+            slack = _TOLERANCE * level + rounding
             if attempt > _VERTEX_PROGRAMS:
                 slack += _EDGE_TOLERANCE * np.sqrt(len(gaps)) * self.scale**2 * np.abs(step).max()
             if promised <= slack:
                 return beta, offsets, True
             moved = self._moved(beta, step[:k], units), offsets + self.scale * step[k:]
             after = self._gaps(*moved)
-            fall = (
-                (self._loss(gaps) - self._loss(after)).sum()
-                + self._penalty(beta)
-                - self._penalty(moved[0])
-            )
+            loss_fall = (self._loss(gaps) - self._loss(after)).sum()
+            fall = loss_fall + self._penalty(beta) - self._penalty(moved[0])
             flat = gaps - self.scale * ((jacobian @ step[:k])[:, None] + step[k:])
             crossed = ((flat < 0) != (gaps < 0)).sum()
             if fall > 0.1 * promised:
@@ -112,19 +106,15 @@ class CheckProblem:
         moved = beta.copy()
         moved[self.free] += step * units
         # A step that lands on zero or on a bound must do so exactly.
-        targets = (
-            []
-            if self.shrinkage is None
-            else [np.where(self.shrinkage.members.any(axis=0), 0.0, np.inf)]
-        )
-        for target in [*targets, *(limit[self.free] for limit in self.problem.bounds or ())]:
+        targets = [limit[self.free] for limit in self.problem.bounds or ()]
+        if self.shrinkage is not None:
+            targets.insert(0, np.where(self.shrinkage.members.any(axis=0), 0.0, np.inf))
+        for target in targets:
             there = np.abs(moved[self.free] - target) < 1e-9 * units
             moved[self.free[there]] = target[there]
         return self.problem.clip(moved)
 
-    def _kinks(
-        self, gaps: Floats, jacobian: Floats, values: Floats, units: Floats, count: int
-    ) -> _Kinks:
+    def _kinks(self, gaps: Floats, jacobian: Floats, count: int) -> _Kinks:
         """Keep the `count` residuals that are nearest to changing sign; the rest pull steadily."""
         nearness = np.abs(gaps) / np.sqrt(1 + np.einsum("ij,ij->i", jacobian, jacobian))[:, None]
         chosen = np.argpartition(nearness.ravel(), min(count, gaps.size) - 1)[:count]
@@ -132,23 +122,18 @@ class CheckProblem:
         signs = (self.quantiles - (gaps < 0)) * self.weights
         signs[row, level] = 0.0
         high = (self.quantiles * self.weights)[level]
-        kinks = _Kinks(
+        return _Kinks(
             gaps[row, level],
             np.hstack([jacobian[row], np.eye(len(self.quantiles))[level]]),
             high - self.weights[level],
             high,
             np.r_[signs.sum(axis=1) @ jacobian, signs.sum(axis=0)],
         )
-        return (
-            kinks
-            if self.shrinkage is None
-            else self._with_penalty(kinks, self.shrinkage, values, units)
-        )
 
-    def _with_penalty(
-        self, kinks: _Kinks, shrinkage: Shrinkage, values: Floats, units: Floats
-    ) -> _Kinks:
+    def _with_penalty(self, kinks: _Kinks, values: Floats, units: Floats) -> _Kinks:
         """Add the penalty's tangent: a kink for a lone parameter, and a pull for a group."""
+        if (shrinkage := self.shrinkage) is None:
+            return kinks
         sizes = shrinkage.sizes(values)
         slope = shrinkage.weight * shrinkage.penalty.derivative(sizes, shrinkage.alphas)
         slope = np.minimum(slope, 1e100) @ shrinkage.members * units / self.scale
@@ -170,12 +155,8 @@ class CheckProblem:
         lower, upper = np.full((2, len(values) + len(self.quantiles)), [[-radius], [radius]])
         own = slice(len(values))
         if self.problem.bounds is not None:
-            lower[own] = np.maximum(
-                lower[own], (self.problem.bounds[0][self.free] - values) / units
-            )
-            upper[own] = np.minimum(
-                upper[own], (self.problem.bounds[1][self.free] - values) / units
-            )
+            low, high = ((limit[self.free] - values) / units for limit in self.problem.bounds)
+            lower[own], upper[own] = np.maximum(lower[own], low), np.minimum(upper[own], high)
         if self.shrinkage is not None:
             # A group at zero has no tangent; the smoothed problem has decided that it stays there.
             members = self.shrinkage.members
@@ -189,20 +170,16 @@ class CheckProblem:
         identity, tie = np.eye(size), np.r_[np.zeros(len(self.free)), self.shares]
         width = float(max(upper.max(), -lower.min()))
         costs = np.r_[-np.clip(kinks.gaps / width, -1e9, 1e9), upper / width, -lower / width, 0.0]
-        limits = [
-            np.r_[kinks.low / norm, np.zeros(2 * size), -np.inf],
-            np.r_[kinks.high / norm, np.full(2 * size + 1, np.inf)],
-        ]
+        low = np.r_[kinks.low / norm, np.zeros(2 * size), -np.inf]
+        high = np.r_[kinks.high / norm, np.full(2 * size + 1, np.inf)]
         matrix = np.column_stack([kinks.slopes.T, -identity, identity, tie])
-        if not (
-            np.isfinite(matrix).all() and np.isfinite(costs).all() and np.isfinite(kinks.pull).all()
-        ):
+        if not all(np.isfinite(part).all() for part in (matrix, costs, kinks.pull)):
             return None
         result = optimize.linprog(
             costs,
             A_eq=matrix,
             b_eq=-kinks.pull / norm,
-            bounds=np.column_stack(limits),
+            bounds=np.column_stack([low, high]),
             method="highs-ds",
             options=_HIGHS,
         )

@@ -47,9 +47,8 @@ class Scan:
         self.x = x - x.mean(axis=0)
         self.covariance = self.x.T @ self.x / len(x)
         varies = np.ptp(z, axis=0) > 0
-        products = Modal(_BANDWIDTH).at(residuals).psi[:, None] * (
-            z - z.mean(axis=0) * varies * (not varies.all())
-        )
+        centred = z - z.mean(axis=0) * varies * (not varies.all())
+        products = Modal(_BANDWIDTH).at(residuals).psi[:, None] * centred
         products -= products.mean(axis=0)
         products /= np.sqrt((products**2).sum(axis=0)) + 1e-300
         # Correlated z would repeat the same noise. This whitening keeps each nearest to its own.
@@ -80,10 +79,8 @@ class Scan:
 
     def best(self, thorough: bool = False) -> list[Candidate]:
         """Return a few distinct directions, the best first."""
-        patterns = _patterns(
-            self.x.shape[1], (_THOROUGH_WORK if thorough else _QUICK_WORK) / len(self.x)
-        )
-        width = _THOROUGH_BEAM if thorough else _BEAM
+        work, width = (_THOROUGH_WORK, _THOROUGH_BEAM) if thorough else (_QUICK_WORK, _BEAM)
+        patterns = _patterns(self.x.shape[1], work / len(self.x))
         beam = self._leaders(np.vstack([*patterns, *self._moments()]), width)
         axes = np.eye(self.x.shape[1])
         for step in _STEPS:
