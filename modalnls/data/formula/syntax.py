@@ -19,8 +19,10 @@ _TOKEN = re.compile(
 _NOT_A_VARIABLE = re.compile(r"\s*(\(|=(?!=))")
 _FACTOR_OPENING = re.compile(r"(?<![\w.])C\s*\(\s*$")
 _FACTOR_CLOSING = re.compile(r"\s*[,)]")
-# Braces that open with a label or a number are a Python dict or set, as in f.map({"a": 1}).
+# Braces are a Python dict or set if they open with a label or a number, or are handed to a
+# column's method, as in f.map({low: 1}).
 _LITERAL = re.compile(r"""\s*(["'\d-]|(True|False)\b)""")
+_METHOD_OPENING = re.compile(r"(?<!\bnp)(?<!\bnumpy)\.\w+\s*\(\s*$")
 _BLOCK = re.compile(r"\s*([^\W\d]\w*)\s*(?::(.*))?", re.DOTALL)
 
 
@@ -75,7 +77,8 @@ def cut_blocks(text: str) -> tuple[str, dict[str, str]]:
         if mark == "{":
             opened.append(position)
         elif mark == "}" and opened and (first := opened.pop()) >= 0 and not opened:
-            if _LITERAL.match(text, first + 1):
+            handed = _METHOD_OPENING.search(text, max(first - 40, 0), first)
+            if handed or _LITERAL.match(text, first + 1):
                 continue
             match = _BLOCK.fullmatch(text, first + 1, position)
             if match is None:
