@@ -173,7 +173,8 @@ class Scope:
 
     def complete_sources(self, used: Mask) -> dict[str, pd.Series]:
         """Return the used rows of each source column."""
-        listed = (v if isinstance(v, list | tuple) else [v] for v in self.outside.values())
+        ordered = any(getattr(column.dtype, "ordered", False) for column in self.sources.values())
+        listed = map(_items, self.outside.values() if ordered else ())
         named = self._literals | {item for items in listed for item in items if np.isscalar(item)}
         return {name: used_part(column, used, named) for name, column in self.sources.items()}
 
@@ -234,6 +235,15 @@ class _Import:
 
     def __reduce__(self) -> tuple[Any, tuple[str]]:
         return import_module, (self.name,)
+
+
+def _items(constant: Any) -> Any:
+    """Return what a formula can look up in a constant, or else the constant alone."""
+    if isinstance(constant, np.ndarray | pd.Series):
+        return np.ravel(constant).tolist()
+    if isinstance(constant, dict):
+        return constant.values()
+    return constant if isinstance(constant, list | tuple) else [constant]
 
 
 def _labels(table: pd.DataFrame) -> dict[str, Any]:
