@@ -3,6 +3,10 @@ import pandas as pd
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import seeds
+from tests.samples import make_survey
+from tests.seeds import generator
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -13,9 +17,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--seed-shift", type=int, default=0, metavar="N", help="draw other random data (N >= 0)"
+    )
+
+
+def pytest_configure(config):
+    seeds.shift = config.getoption("--seed-shift")
+    if seeds.shift < 0:
+        raise pytest.UsageError("--seed-shift must not be negative")
+
+
 @pytest.fixture
 def rng():
-    return np.random.default_rng(0)
+    return generator(0)
 
 
 @pytest.fixture
@@ -26,14 +42,4 @@ def small():
 
 @pytest.fixture
 def survey():
-    """A cross-section with a factor, a dummy, two noise columns and clusters."""
-    rng = np.random.default_rng(5)
-    n = 240
-    frame = pd.DataFrame(rng.normal(size=(n, 4)), columns=["x1", "x2", "z1", "z2"])
-    frame["region"] = rng.choice(["east", "north", "west"], n)
-    frame["union"] = rng.integers(0, 2, n)
-    frame["firm"], frame["year"] = np.repeat(np.arange(24), 10), np.tile(np.arange(10), 24)
-    frame["w"] = rng.uniform(0.5, 2, n)
-    index = 1 + 0.4 * frame.x1 - 0.3 * frame.x2 + 0.3 * frame.union + 0.4 * (frame.region == "west")
-    frame["y"] = np.exp(index) + 0.5 * rng.normal(size=n)
-    return frame
+    return make_survey(generator(5))

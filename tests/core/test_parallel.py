@@ -16,6 +16,7 @@ from benchmarks import designs
 from benchmarks.runner import Runner
 from modalnls import LinkModel, PenalizedModalNLS, PenalizedNLS
 from modalnls.core.parallel import run_tasks
+from tests.seeds import generator
 
 LOCAL = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
 LOCAL |= {"silence_logs": 50, "scheduler_kwargs": {"dashboard": False}}
@@ -35,7 +36,7 @@ def client():
 
 @pytest.fixture(scope="module")
 def draw():
-    return designs.paper(np.random.default_rng(0), 200, 5, "mixture")
+    return designs.paper(generator(0), 200, 5, "mixture")
 
 
 class Counted:

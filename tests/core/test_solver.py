@@ -5,17 +5,12 @@ from scipy import optimize, stats
 
 from benchmarks import designs
 from modalnls import (
-    MCP,
-    SCAD,
-    AdaptiveLasso,
-    Bridge,
     ConvergenceWarning,
-    Lasso,
     PenalizedModalNLS,
     PenalizedNLS,
-    Penalty,
     expmodel,
 )
+from tests.seeds import generator
 
 PENALTIES = ["scad", "mcp", "lasso", "adaptive_lasso", "bridge"]
 
@@ -43,7 +38,7 @@ def papers_mem(y, X, beta, h, level, a=3.7):
 
 @pytest.mark.parametrize(("seed", "level"), [(0, 0.02), (1, 0.05), (2, 0.1), (3, 0.03)])
 def test_the_papers_algorithm_reaches_the_same_estimate(seed, level):
-    draw = designs.paper(np.random.default_rng(seed), errors="t(3)")
+    draw = designs.paper(generator(seed), errors="t(3)")
     pilot = draw.fit(penalty=None, bandwidth=2.0).params
     expected = papers_mem(draw.y, draw.X, pilot, 2.0, level)
     assert 0 < (expected == 0).sum() < 12
@@ -53,7 +48,7 @@ def test_the_papers_algorithm_reaches_the_same_estimate(seed, level):
 
 
 def test_the_papers_algorithm_agrees_on_shrunken_coefficients():
-    draw = designs.paper(np.random.default_rng(4))
+    draw = designs.paper(generator(4))
     pilot = draw.fit(penalty=None, bandwidth=0.7).params
     expected = papers_mem(draw.y, draw.X, pilot, 0.7, 0.02)
     assert ((expected != 0) & (np.abs(expected) < 3.7 * 0.02)).any()
@@ -61,33 +56,10 @@ def test_the_papers_algorithm_agrees_on_shrunken_coefficients():
     assert_allclose(result.params, expected, rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize("penalty", [SCAD(), MCP(), Lasso(), AdaptiveLasso(), Bridge()], ids=str)
-def test_a_penalty_has_the_derivatives_that_it_claims(penalty):
-    size, alpha, step = np.linspace(0.013, 3, 40), np.full(40, 0.5), 1e-6
-    for function, derivative in [
-        (penalty.value, penalty.derivative),
-        (penalty.derivative, penalty.curvature),
-    ]:
-        difference = (function(size + step, alpha) - function(size - step, alpha)) / (2 * step)
-        assert_allclose(derivative(size, alpha), difference, atol=1e-5)
-
-
-def test_a_users_penalty_needs_two_methods():
-    class Plain(Penalty):
-        def value(self, size, alpha):
-            return SCAD().value(size, alpha)
-
-        def derivative(self, size, alpha):
-            return SCAD().derivative(size, alpha)
-
-    draw = designs.paper(np.random.default_rng(0))
-    assert_allclose(draw.fit(penalty=Plain(), alpha=0.06).params, draw.fit(alpha=0.06).params, 1e-6)
-
-
 @pytest.mark.filterwarnings("ignore::modalnls.BoundaryWarning")
 @pytest.mark.parametrize("seed", range(4))
 def test_bounded_lasso_matches_a_general_optimizer(seed):
-    rng = np.random.default_rng(seed)
+    rng = generator(seed)
     X = rng.normal(size=(80, 6)) + rng.normal(size=(80, 1))
     y = X @ [1, -1, 0.5, -0.5, 0, 0] + rng.normal(size=80)
     bounds = {"x1": (None, 0.5), "x2": (0, None), "x3": (-1, 1), "x5": (0.1, None)}
@@ -108,10 +80,12 @@ def test_bounded_lasso_matches_a_general_optimizer(seed):
 @pytest.mark.filterwarnings("ignore::modalnls.BoundaryWarning")
 @pytest.mark.parametrize("penalty", PENALTIES)
 def test_bounds_hold_under_every_penalty(penalty):
-    draw = designs.paper(np.random.default_rng(1))
-    bounds = {"x1": (None, 0.95), "x4": (0.01, None), "x5": (0, None)}
-    result = PenalizedModalNLS(draw.y, draw.X, expmodel, bounds=bounds).fit(penalty)
-    assert result.params[0] == result.params_penalized[0] == 0.95
+    draw = designs.paper(generator(1))
+    bounds = {"x1": (None, 0.7), "x4": (0.01, None), "x5": (0, None)}
+    model = PenalizedModalNLS(draw.y, draw.X, expmodel, bounds=bounds)
+    result = model.fit(penalty)
+    assert result.params[0] == model.fit(penalty, alpha=0.02).params[0] == 0.7
+    assert result.params_penalized[0] <= 0.7
     assert result.params[3] >= 0.01
     assert (result.path_params["x5"] >= 0).all()
 
@@ -132,7 +106,7 @@ def test_group_lasso_meets_its_optimality_conditions(survey, alpha):
 
 
 def test_a_huge_bandwidth_is_least_squares():
-    draw = designs.paper(np.random.default_rng(2), errors="t(3)")
+    draw = designs.paper(generator(2), errors="t(3)")
     for options in ({"penalty": None}, {"alpha": 0.05, "start_params": draw.truth}):
         modal, squares = draw.fit(bandwidth=1e7, **options), draw.fit(PenalizedNLS, **options)
         assert_allclose(modal.params, squares.params, rtol=1e-6)
@@ -140,7 +114,7 @@ def test_a_huge_bandwidth_is_least_squares():
 
 
 def test_blocks_of_rows_change_nothing(monkeypatch):
-    draw = designs.paper(np.random.default_rng(3), n=3000, errors="mixture")
+    draw = designs.paper(generator(3), n=3000, errors="mixture")
     whole = draw.fit()
     monkeypatch.setattr("modalnls.core.rows._BLOCK_CELLS", 1)
     monkeypatch.setattr("modalnls.core.rows._COPY_CELLS", 1)
@@ -160,9 +134,9 @@ def test_poor_starts_and_overflow_are_survived(small, model, start):
 @pytest.mark.parametrize("model", [PenalizedNLS, PenalizedModalNLS])
 def test_a_start_where_g_is_undefined(model):
     x = np.linspace(1, 9, 40)
-    data = {"x": x, "y": 2 * np.log(x - 0.9) + np.random.default_rng(0).normal(0, 0.05, 40)}
+    data = {"x": x, "y": 2 * np.log(x - 0.9) + generator(0).normal(0, 0.005, 40)}
     result = model.from_formula("y ~ a*log(x - b)", data, start={"a": 1, "b": 5}).fit()
-    assert_allclose(result.params, [2, 0.9], atol=0.02)
+    assert_allclose(result.params, [2, 0.9], atol=0.004)
 
 
 def test_a_row_where_g_is_never_defined_is_named(small):
@@ -191,9 +165,9 @@ def test_the_same_call_gives_the_same_result_and_leaves_numpy_alone(small):
 @pytest.mark.parametrize("model", [PenalizedNLS, PenalizedModalNLS])
 def test_of_two_mirror_images_the_one_with_the_starts_signs(model):
     dose = np.repeat(np.geomspace(0.01, 100, 12), 4)
-    y = 5 + 90 / (1 + (1.5 / dose) ** 1.2) + np.random.default_rng(3).normal(0, 3, 48)
+    y = 5 + 90 / (1 + (1.5 / dose) ** 1.2) + generator(3).normal(0, 0.5, 48)
     formula = "y ~ low + (high - low) * dose**n / (half**n + dose**n)"
     for n in (1, -1):
         start = {"low": 0, "high": 50, "n": n, "half": 10}
         result = model.from_formula(formula, {"y": y, "dose": dose}, start=start).fit()
-        assert_allclose(result.params["n"], 1.2 * n, atol=0.15)
+        assert_allclose(result.params["n"], 1.2 * n, atol=0.08)

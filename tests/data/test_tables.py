@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
 
 from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel
+from tests.seeds import generator
 
 FORMULA = "y ~ x1 + year + union + region"
 
@@ -88,7 +89,7 @@ def test_column_names(table, name, written):
 
 
 def test_duplicated_and_unsorted_indexes(table):
-    data = table.set_axis(np.random.default_rng(0).integers(0, 30, len(table)))
+    data = table.set_axis(generator(0).integers(0, 30, len(table)))
     data.iloc[5, 1] = np.nan
     result, clean = fit(data), fit(table.drop(index=5))
     assert_allclose(result.params, clean.params)

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 import modalnls
 from modalnls import LinkModel, PenalizedModalNLS, PenalizedNLS, log_ces
 from tests.functions.test_derivatives import assert_exact_jacobian
+from tests.seeds import generator
 
 CURVES = {
     "michaelis_menten": (lambda x, b: b[0] * x[0] / (b[1] + x[0]), [200, 2]),
@@ -29,26 +30,28 @@ CURVES = {
 @pytest.mark.parametrize("unit", [1, 1e-5, 1e6])
 @pytest.mark.parametrize("name", CURVES)
 def test_they_start_themselves_despite_outliers(name, unit):
-    (plain, truth), g, rng = CURVES[name], getattr(modalnls, name), np.random.default_rng(0)
+    (plain, truth), g, rng = CURVES[name], getattr(modalnls, name), generator(0)
     X = rng.uniform(0.2, 10, (80, 2 if name in ("ces", "cobb_douglas") else 1))
     mean = plain(X.T, truth)
     assert_allclose(g(X, truth), mean)
     assert_exact_jacobian(g, X, np.array(truth, dtype=float))
-    y = mean + 0.01 * mean.std() * rng.normal(size=80)
+    y = mean + 0.002 * mean.std() * rng.normal(size=80)
     y[:16] += 5 * mean.std()
     data = pd.DataFrame(X * unit).add_prefix("x")
     formula = f"y ~ {name}({', '.join(data)})"
     result = PenalizedModalNLS.from_formula(formula, data.assign(y=y / unit)).fit()
-    assert_allclose(result.fittedvalues * unit, mean, atol=0.03 * mean.std())
+    assert_allclose(result.fittedvalues * unit, mean, atol=0.01 * mean.std())
     assert_allclose(PenalizedModalNLS(y / unit, data, g).fit().params, result.params)
 
 
 @pytest.mark.parametrize("rho", [0, 1e-9, -2e-4, 1e-3, -0.5])
 def test_ces_is_smooth_through_cobb_douglas(rho):
-    X, beta = np.random.default_rng(0).lognormal(size=(30, 2)), np.array([1, 0.9, rho, 0.3])
+    X, beta = generator(0).lognormal(size=(30, 2)), np.array([1, 0.9, rho, 0.3])
     assert_exact_jacobian(log_ces, X, beta)
     kmenta = 1 + 0.9 * (np.log(X) @ [0.3, 0.7] - rho * 0.105 * np.log(X[:, 0] / X[:, 1]) ** 2)
-    assert_allclose(log_ces(X, beta), kmenta, atol=rho**2 + 1e-14)
+    # Lagrange's remainder: a two-point law's third cumulant is below 0.1 times its range cubed.
+    remainder = 0.9 * rho**2 / 6 * 0.1 * np.abs(np.log(X[:, 0] / X[:, 1])) ** 3
+    assert (np.abs(log_ces(X, beta) - kmenta) <= remainder + 1e-12).all()
 
 
 @pytest.mark.parametrize(
@@ -67,9 +70,9 @@ def test_a_link_on_an_index(survey, g):
 
 
 def test_a_link_that_is_undefined_at_zero(survey):
-    data = survey.assign(y=1 / (5 + survey.x1) + 0.001 * survey.z1)
-    result = PenalizedNLS.from_formula("y ~ x1 + x2", data, g=LinkModel(lambda t: 1 / t)).fit()
-    assert_allclose(result.params, [5, 1, 0], rtol=0.01)
+    data = survey.assign(y=1 / (6 + survey.x1) + 0.0001 * survey.z1)
+    result = PenalizedNLS.from_formula("y ~ x1 + x2", data, g=LinkModel(lambda t: 1 / t)).fit(None)
+    assert_allclose(result.params, [6, 1, 0], atol=0.002)
 
 
 def test_mistakes_are_named(survey):

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel, linear, shifted_expmodel
 from modalnls.functions.expression import FUNCTIONS, Program
+from tests.seeds import generator
 
 
 def assert_exact_jacobian(g, X, beta):
@@ -19,7 +20,7 @@ def assert_exact_jacobian(g, X, beta):
 
 @pytest.mark.parametrize(("g", "size"), [(linear, 3), (expmodel, 3), (shifted_expmodel, 4)])
 def test_built_ins(g, size):
-    rng = np.random.default_rng(0)
+    rng = generator(0)
     assert_exact_jacobian(g, rng.normal(size=(9, 3)), rng.normal(size=size))
 
 
@@ -42,11 +43,11 @@ def test_blocks_and_scalars(survey):
 
 def test_powers_at_a_dose_of_zero():
     x = np.repeat([0, 0.5, 1, 2, 4, 8, 16], 4)
-    data = {"x": x, "y": 5 / (1 + (x / 3) ** 0.8) + np.random.default_rng(0).normal(0, 0.02, 28)}
+    data = {"x": x, "y": 5 / (1 + (x / 3) ** 0.8) + generator(0).normal(0, 0.002, 28)}
     model = PenalizedNLS.from_formula(
         "y ~ top / (1 + (x/K)**n)", data, start={"top": 4, "K": 1, "n": 0.5}
     )
-    assert_allclose(model.fit().params, [5, 3, 0.8], rtol=0.03)
+    assert_allclose(model.fit().params, [5, 3, 0.8], rtol=0.005)
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,9 @@ from modalnls import (
     linear,
     shifted_expmodel,
 )
+from tests.seeds import generator
 
-RNG = np.random.default_rng(0)
+RNG = generator(0)
 TABLE = pd.DataFrame(
     {
         "y": RNG.lognormal(size=16),

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks import designs, robustness
 from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel, linear
+from tests.seeds import generator
 
 EXAMPLES = settings(max_examples=25)
 seeds = st.integers(0, 10_000)
@@ -17,7 +18,7 @@ units = st.floats(-6, 6).map(lambda power: 10**power)
 
 @st.composite
 def draws(draw):
-    rng = np.random.default_rng(draw(seeds))
+    rng = generator(draw(seeds))
     law = draw(st.sampled_from(list(designs.ERRORS)))
     makers = [
         lambda: designs.paper(rng, 150, 6, law),
@@ -36,7 +37,7 @@ def assert_same(first, second, order=slice(None)):
 @EXAMPLES
 @given(draws(), models, seeds)
 def test_the_order_of_rows_and_columns(draw, model, seed):
-    rng = np.random.default_rng(seed)
+    rng = generator(seed)
     rows, columns = rng.permutation(len(draw.y)), rng.permutation(draw.X.shape[1])
     shuffled = model(draw.y[rows], draw.X[rows][:, columns], draw.g).fit()
     assert_same(draw.fit(model), shuffled, columns)
@@ -62,7 +63,7 @@ def test_the_responses_units(draw, model, unit):
 @EXAMPLES
 @given(seeds, st.sampled_from(list(designs.ERRORS)), models)
 def test_arrays_callables_and_formulas_agree(seed, law, model):
-    draw = designs.paper(np.random.default_rng(seed), 200, 5, law)
+    draw = designs.paper(generator(seed), 200, 5, law)
     frame = pd.DataFrame(draw.X, columns=list("abcde")).assign(y=draw.y)
 
     def g(X, b):

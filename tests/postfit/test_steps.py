@@ -7,11 +7,12 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 from modalnls import PenalizedNLS, expmodel
+from tests.seeds import generator
 
 
 @pytest.fixture
 def data():
-    rng = np.random.default_rng(0)
+    rng = generator(0)
     n = 400
     table = pd.DataFrame({"x": rng.uniform(0, 3, n), "z": rng.normal(1, 1, n)})
     table["educ"], table["k"] = rng.integers(8, 19, n), rng.integers(0, 9, n)

@@ -8,6 +8,8 @@ from matplotlib import pyplot
 from numpy.testing import assert_allclose
 
 from modalnls import PenalizedCQR, PenalizedModalNLS, PenalizedNLS, PenalizedSIVC, load
+from tests.samples import make_survey, near
+from tests.seeds import generator, mostly
 
 matplotlib.use("agg")
 FORMULA = "y ~ x1 + x2"
@@ -95,8 +97,29 @@ def test_the_weights_units_do_not_matter(survey, model, formula, options):
 
 def test_a_quantile_follows_the_weight(survey):
     survey["w"] *= 1000
-    result = PenalizedCQR.from_formula(FORMULA, survey, weights="w").fit(None)
-    assert_allclose((survey.y < result.predict(quantile=0.8)).mean(), 0.8, atol=0.02)
+    result = PenalizedCQR.from_formula(FORMULA, survey, weights="w").fit(None, quantiles=[0.2, 0.8])
     own = result.predict(quantile=0.8) - result.predict()
     typical = result.predict(survey[["x1", "x2"]], quantile=0.8) - result.predict()
     assert_allclose(typical, own * np.sqrt(survey.w / survey.w.median()))
+
+
+def share_below(rng, **options):
+    survey = make_survey(rng).eval("w = 1000 * w")
+    result = PenalizedCQR.from_formula(FORMULA, survey, weights="w").fit(None, **options)
+    return np.array([(survey.y < result.predict(quantile=q)).mean() for q in result.quantiles])
+
+
+def test_weighted_quantiles_split_the_rows():
+    levels = np.arange(1, 10) / 10
+    assert mostly(lambda rng: near(share_below(rng, quantile_weights="equal"), levels, 0.02), 7)
+
+
+@pytest.mark.xfail(
+    strict=True,
+    raises=AssertionError,
+    reason="With row weights, the constraint that centres the intercepts moves a light level.",
+)
+def test_a_weighted_quantile_of_little_weight_splits_the_rows():
+    weights = [1, 1, 1, 1, 1, 1, 1, 0.01, 1]
+    shares = [share_below(generator(seed), quantile_weights=weights)[7] for seed in range(6)]
+    assert_allclose(shares, 0.8, atol=0.02)

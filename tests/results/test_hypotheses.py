@@ -4,6 +4,8 @@ from numpy.testing import assert_allclose
 
 from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel, log_ces
 from tests.models.test_cases import CES, equipment
+from tests.samples import make_survey
+from tests.seeds import generator
 
 FORMULA = "y ~ x1 + x2 + z1 + union + region"
 
@@ -78,19 +80,27 @@ def test_the_elasticity_of_substitution():
         assert_allclose([test.effect, test.sd], [[0.427], [0.258]], atol=5e-4)
 
 
-def test_compare_restricted_is_close_to_wald_and_resists_outliers(survey):
-    survey.loc[:9, "y"] += 50 + 20 * survey.z1
-    formulas = "y ~ x1 + x2 + union + region + z1 + z2", "y ~ x1 + x2 + union + region", "y ~ w"
-    larger, smaller, other = (
-        PenalizedModalNLS.from_formula(f, survey, g=expmodel).fit(None, cov_type="nonrobust")
-        for f in formulas
+def test_compare_restricted_is_close_to_wald_and_resists_outliers():
+    formulas, ratios = (
+        ("y ~ x1 + x2 + union + region + z1 + z2", "y ~ x1 + x2 + union + region"),
+        [],
     )
-    test = larger.compare_restricted(smaller)
-    assert test.df_num == 2
-    assert_allclose(test.statistic, larger.f_test("z1, z2").statistic, rtol=0.05)
+    for seed in range(9):
+        survey = make_survey(generator(seed))
+        survey.loc[:9, "y"] += 100 + 20 * survey.z1
+        larger, smaller = (
+            PenalizedModalNLS.from_formula(f, survey, g=expmodel).fit(None, cov_type="nonrobust")
+            for f in formulas
+        )
+        test = larger.compare_restricted(smaller)
+        assert test.df_num == 2
+        ratios.append(test.statistic / larger.f_test("z1, z2").statistic)
+    assert_allclose(np.mean(ratios), 1, rtol=0.05)
     with pytest.raises(ValueError, match="fewer free parameters"):
         smaller.compare_restricted(larger)
     with pytest.raises(ValueError, match="not nested"):
-        larger.compare_restricted(other)
+        larger.compare_restricted(
+            PenalizedModalNLS.from_formula("y ~ w", survey, g=expmodel).fit(None)
+        )
     with pytest.raises(ValueError, match="same response, rows"):
         larger.compare_restricted(PenalizedModalNLS.from_formula("y ~ x1", survey[1:]).fit())

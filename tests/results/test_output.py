@@ -58,9 +58,8 @@ def test_the_summary_shows_the_fit(result):
     assert "\nIntervals and p-values take the selected model as given.\n" in text + "\n"
 
 
-@pytest.mark.parametrize("power", range(-120, 121, 1))
-def test_numbers_stay_readable(power):
-    for value in (-1.23456 * 10.0**power, 9.99999 * 10.0**power):
+def test_numbers_stay_readable():
+    for value in np.outer(10.0 ** np.arange(-120, 121), [-1.23456, 9.99999]).ravel():
         assert len(number(value)) <= 11
         assert_allclose(float(number(value)), value, rtol=5e-3)
 

@@ -16,6 +16,7 @@ from modalnls import (
     PenalizedSIVC,
 )
 from tests.reference import load
+from tests.seeds import mostly
 
 BOTH = pytest.mark.parametrize("model", [PenalizedNLS, PenalizedModalNLS])
 
@@ -55,6 +56,7 @@ def test_the_castle_doctrines_states_stay(focus, criterion):
 )
 def test_real_panels_give_the_within_estimate(name, formula, unit):
     data, focus = load(name), formula.split()[2]
+    data = data[data[unit].isin(data[unit].unique()[:150])]
     formula += f" + C({unit}) + C(year)"
     within = smf.ols(formula, data).fit(**by(pd.factorize(data[unit])[0]))
     result = PenalizedNLS.from_formula(formula, data, focus=[focus]).fit(**by(unit))
@@ -64,12 +66,15 @@ def test_real_panels_give_the_within_estimate(name, formula, unit):
 @BOTH
 @pytest.mark.parametrize("options", [{}, by("unit"), {"cov_type": "HAC"}], ids=range(3))
 @pytest.mark.parametrize(("units", "periods", "rest"), [(60, 2, ""), (40, 3, " + C(period) + z")])
-def test_short_panels_keep_their_effects(rng, model, options, units, periods, rest):
-    data, formula = panel(rng, units, periods), f"y ~ x + C(unit){rest}"
-    within = smf.ols(formula, data).fit()
-    result = model.from_formula(formula, data, focus=["x"]).fit(**options)
-    assert result.selected.filter(like="unit").all()
-    assert abs(result.params["x"] - within.params["x"]) < within.bse["x"]
+def test_short_panels_keep_their_effects(model, options, units, periods, rest):
+    def trial(rng):
+        data, formula = panel(rng, units, periods), f"y ~ x + C(unit){rest}"
+        within = smf.ols(formula, data).fit()
+        result = model.from_formula(formula, data, focus=["x"]).fit(**options)
+        assert result.selected.filter(like="unit").all()
+        return abs(result.params["x"] - within.params["x"]) < within.bse["x"]
+
+    assert mostly(trial)
 
 
 @pytest.mark.parametrize("periods", [2, 6])
@@ -101,13 +106,15 @@ def test_a_factor_with_no_rows_to_spare_is_refused(rng):
         PenalizedNLS.from_formula("y ~ x + C(unit)", panel(rng, 60, 1)).fit()
 
 
-def test_controls_that_matter_only_together_stay(rng):
-    for _ in range(5):
+def test_controls_that_matter_only_together_stay():
+    def trial(rng):
         Z = rng.normal(size=(500, 30))
         x, y = 0.1 * Z.sum(axis=1) + rng.normal(size=(2, 500))
         model = PenalizedNLS(y, np.column_stack([x, Z]), focus=["x1"])
         full = model.fit(None)
-        assert abs(model.fit().params[0] - full.params[0]) < 0.4 * full.bse[0]
+        return abs(model.fit().params[0] - full.params[0]) < 0.4 * full.bse[0]
+
+    assert mostly(trial, 9)
 
 
 def test_focus_does_not_hide_the_check_on_its_term(rng):
@@ -184,7 +191,7 @@ def test_no_error_where_one_row_decides(rng, cov_type):
 
 def test_more_restrictions_than_clusters(rng):
     pvalues = []
-    for _ in range(20):
+    for _ in range(60):
         data = panel(rng, 8, 20, 0)
         larger, smaller = (
             PenalizedNLS.from_formula(formula, data).fit(None, **by("unit"))

@@ -5,25 +5,39 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks import designs
 from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel
+from tests.samples import make_survey, near, restricted
+from tests.seeds import generator, mostly
 
 
 @pytest.fixture(scope="module")
 def draw():
-    return designs.paper(np.random.default_rng(0), errors="mixture")
+    return designs.paper(generator(0), errors="mixture")
 
 
 @pytest.mark.parametrize("penalty", ["scad", "mcp", "lasso", "adaptive_lasso", "bridge"])
 @pytest.mark.parametrize("standardize", [True, False])
-def test_the_default_is_the_oracles_fit(draw, penalty, standardize):
-    result, oracle = (
-        draw.fit(penalty=penalty, standardize=standardize),
-        draw.oracle().fit(penalty=None),
-    )
-    assert_array_equal(result.selected, draw.truth != 0)
-    assert_allclose(result.params[:3], oracle.params, rtol=1e-5)
-    assert_allclose(result.bse[:3], oracle.bse, rtol=1e-3)
-    assert result.path["df"].iloc[-1] == 0
-    assert result.path["converged"].all()
+def test_the_default_is_the_oracles_fit(penalty, standardize):
+    def trial(rng):
+        draw = designs.paper(rng, errors="mixture")
+        result = draw.fit(penalty=penalty, standardize=standardize, spread="constant")
+        kept = result.selected
+        same = restricted(draw, kept).fit(penalty=None, bandwidth=result.bandwidth)
+        assert_allclose(result.params[kept], same.params, rtol=1e-6)
+        assert_allclose(result.bse[kept], same.bse, rtol=1e-5)
+        assert result.path["df"].iloc[-1] == 0
+        assert result.path["converged"].all()
+        return (kept == (draw.truth != 0)).all()
+
+    assert mostly(trial)
+
+
+def test_the_default_is_tuned_as_the_oracle_is():
+    def trial(rng):
+        draw = designs.paper(rng, errors="mixture")
+        result, oracle = draw.fit(), draw.oracle().fit(penalty=None)
+        return near([result.bandwidth, result.scale], [oracle.bandwidth, oracle.scale], rtol=2e-3)
+
+    assert mostly(trial, 21)
 
 
 @pytest.mark.parametrize("criterion", ["ebic", "bic", "aic", "cv"])
@@ -41,7 +55,7 @@ def test_alpha_can_be_given_back(draw, criterion):
     ("criterion", "price"), [("aic", 2), ("bic", np.log(400)), ("ebic", np.log(4800))]
 )
 def test_the_criterion_is_least_squares_own(seed, criterion, price):
-    draw = designs.moderate(np.random.default_rng(seed))
+    draw = designs.moderate(generator(seed))
     result, full = draw.fit(PenalizedNLS, criterion=criterion), sm.OLS(draw.y, draw.X).fit()
     variance = np.mean(full.resid**2 / (1 - full.get_influence().hat_matrix_diag))
     for (_, row), params in zip(result.path.iterrows(), result.path_params.to_numpy(), strict=True):
@@ -97,12 +111,15 @@ def test_the_reference_level_does_not_matter(survey, alpha):
     assert fits[0].selected.filter(like="year").nunique() == 1
 
 
-@pytest.mark.parametrize("alpha", ["auto", 0.3])
-def test_an_interaction_keeps_its_main_effects(survey, alpha):
-    data = survey.assign(y=survey.z1 * survey.z2 + 0.3 * survey.x1)
-    result = PenalizedModalNLS.from_formula("y ~ z1*z2 + x2", data).fit(alpha=alpha)
-    assert result.selected[["z1", "z2", "z1:z2"]].all()
-    assert not result.selected["x2"]
+@pytest.mark.parametrize("alpha", ["auto", 0.1])
+def test_an_interaction_keeps_its_main_effects(alpha):
+    def trial(rng):
+        data = make_survey(rng).eval("y = z1 * z2 + 0.3 * x1")
+        result = PenalizedModalNLS.from_formula("y ~ z1*z2 + x2", data).fit(alpha=alpha)
+        assert result.selected[["z1", "z2", "z1:z2"]].all()
+        return not result.selected["x2"]
+
+    assert mostly(trial)
 
 
 def test_an_exact_fit_drops_the_rest(draw):

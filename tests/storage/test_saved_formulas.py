@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from pandas.testing import assert_series_equal
 
 from modalnls import FormulaError, PenalizedNLS, PenalizedSIVC, load
-from tests.data.test_terms import codes, make, names
+from tests.data.formula.test_terms import codes, make, names
 
 SAVED = Path(__file__).parents[1] / "models" / "saved"
 

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from modalnls import SCAD, IdentificationWarning, PenalizedModalNLS, PenalizedNLS, expmodel, load
 from modalnls.storage import archive
+from tests.seeds import generator
 
 SAVED = Path(__file__).parents[1] / "models" / "saved"
 FORMULA = "y ~ center(x1) + bs(x2, df=3) + z1 + region + C(year)"
@@ -30,7 +31,8 @@ def fits(data):
     yield modal("y ~ x1 + I(x2 > cut) + band", data, focus=["x1"]).fit("mcp", alpha=0.2).refit()
     yield modal("y ~ c + exp({xb: x1 + z1})", data, start={"c": 0}, bounds={"c": (-9, None)}).fit()
     yield modal("y ~ exp({xb: x1 + z1})", data).fit(bandwidth="mode", cov_type="HAC")
-    yield PenalizedNLS.from_formula("y ~ exp_decay(x2)", data).fit()
+    decay = data.assign(y=1 + np.exp(-0.5 * data.x2) + 0.1 * data.z1)
+    yield PenalizedNLS.from_formula("y ~ exp_decay(x2)", decay).fit()
     yield PenalizedNLS(data.y.to_numpy(), data[["x1", "z1"]].to_numpy(), missing="drop").fit()
 
 
@@ -219,7 +221,7 @@ def test_no_unused_level_or_dropped_label_is_saved(survey, tmp_path, kind, level
 def test_groups_align_after_rows_were_dropped(survey, tmp_path, index):
     data = survey.assign(y=survey.y.where(survey.index % 7 > 0)).set_axis(index)
     fits = saved("y ~ x1", data, tmp_path / "fit"), load(tmp_path / "fit")
-    shuffled = [data.firm.sample(frac=1, random_state=0)] * data.index.is_unique
+    shuffled = [data.firm.sample(frac=1, random_state=generator(0))] * data.index.is_unique
     for groups in (data.firm, data.firm.to_numpy(), data.firm[data.y.notna()], *shuffled):
         assert_allclose(*(fit.get_robustcov_results("cluster", groups=groups).bse for fit in fits))
 

@@ -19,6 +19,7 @@ from numpy.testing import assert_allclose
 from scipy import stats  # noqa: F401
 
 from modalnls import FormulaError, PenalizedNLS
+from tests.seeds import generator
 
 names = {"a": "low", "b": "high", "c": "high"}
 scores = {"a": 1.0, "b": 2.5, "c": 7.0}
@@ -26,7 +27,7 @@ codes = np.array([3.0, 1, 4, 1, 5, 9, 2, 6, 5])
 
 
 def make(n=120, seed=0):
-    rng = np.random.default_rng(seed)
+    rng = generator(seed)
     table = pd.DataFrame(rng.normal(size=(n, 3)), columns=["y", "x", "z"])
     return table.assign(
         age=rng.integers(18, 80, n),
@@ -323,7 +324,7 @@ TERMS = [
     st.integers(0, 99),
 )
 def test_any_formula_is_statsmodels_or_names_the_cause(terms, incomplete, seed):
-    rng, formula = np.random.default_rng(seed), "y ~ " + " + ".join(terms)
+    rng, formula = generator(seed), "y ~ " + " + ".join(terms)
     used = sorted(incomplete & set(re.findall(r"\w+", formula)))
     data = make(150, seed).set_axis(rng.permutation(150))
     data = data.assign(**{name: data[name].mask(rng.random(150) < 0.1) for name in used})
@@ -343,7 +344,7 @@ def test_any_formula_is_statsmodels_or_names_the_cause(terms, incomplete, seed):
     if np.linalg.matrix_rank(X) == X.shape[1]:
         assert list(result.params.index) == list(X)
         assert_allclose(result.model.exog, X)
-    new = data[data.y.notna()].sample(20, random_state=seed).drop(columns="y")
+    new = data[data.y.notna()].sample(20, random_state=generator(seed)).drop(columns="y")
     if "year.min" in formula:
         with pytest.raises(FormulaError, match=r"year.min\(\)\)' depends on the other rows"):
             result.predict(new)

@@ -1,10 +1,11 @@
-import numpy as np
+import numpy as np  # noqa: F401 (the formulas use it)
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 from modalnls import FormulaError, PenalizedNLS, shifted_expmodel
+from tests.seeds import generator
 
 
 @pytest.mark.parametrize(
@@ -98,13 +99,13 @@ def test_an_unseen_level_is_named(survey):
     ids=range(7),
 )
 def test_limits(right, message):
-    data = pd.DataFrame(np.random.default_rng(0).random((3000, 40))).add_prefix("x")
+    data = pd.DataFrame(generator(0).random((3000, 40))).add_prefix("x")
     with pytest.raises(FormulaError, match=message):
         PenalizedNLS.from_formula(f"x39 ~ {right}", data)
 
 
 def test_a_long_formula_is_within_the_limits():
-    data = pd.DataFrame(np.random.default_rng(0).random((5, 601))).add_prefix("x")
+    data = pd.DataFrame(generator(0).random((5, 601))).add_prefix("x")
     terms = " + ".join(data.columns[1:])
     assert PenalizedNLS.from_formula(f"x0 ~ {terms}", data).exog.shape == (5, 601)
     model = PenalizedNLS.from_formula(f"x0 ~ a + {terms}", data, start={"a": 0})

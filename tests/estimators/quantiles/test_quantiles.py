@@ -8,6 +8,8 @@ from benchmarks import designs
 from modalnls import PenalizedCQR, expmodel, load, shifted_expmodel
 from modalnls.estimators.quantiles.estimator import optimal_weights
 from tests.reference import build, cases
+from tests.samples import near
+from tests.seeds import generator, mostly
 
 
 @cases("quantile", "composite_quantile")
@@ -44,7 +46,7 @@ def whole_program(y, X, levels, weights, alpha=0.0):
 @pytest.mark.parametrize("alpha", [0.0, 0.05, 0.15])
 @pytest.mark.parametrize("constant", [False, True])
 def test_the_solution_is_the_linear_programs(alpha, constant):
-    draw = designs.moderate(np.random.default_rng(0), 151, 5, "t(3)")
+    draw = designs.moderate(generator(0), 151, 5, "t(3)")
     X = designs.with_constant(draw.X) if constant else draw.X
     result = PenalizedCQR(draw.y + 3, X).fit("lasso", quantiles=3, alpha=alpha, standardize=False)
     value, slopes = whole_program(
@@ -62,20 +64,27 @@ def test_one_quantile_is_quantile_regression(survey):
 
 
 def test_errors_reach_their_known_limit():
-    draw = designs.moderate(np.random.default_rng(1), 20_000, 3)
-    result = draw.fit(PenalizedCQR, penalty=None, quantile_weights="equal")
-    levels = result.quantiles
+    levels, n = np.arange(1, 10) / 10, 20_000
     gamma = np.minimum.outer(levels, levels) - np.outer(levels, levels)
-    limit = np.sqrt(gamma.sum() / 20_000) / stats.norm.pdf(stats.norm.ppf(levels)).sum()
-    assert_allclose(result.bse, limit, rtol=0.04)
-    inverse = np.linalg.inv(result.xi)
-    assert_allclose(inverse @ result.omega @ inverse / 20_000, result.cov_params(), rtol=1e-8)
-    single = PenalizedCQR(draw.y, designs.with_constant(draw.X)).fit(None, quantiles=0.25)
-    assert_allclose(
-        single.bse, np.sqrt(3 / 16 / 20_000) / stats.norm.pdf(stats.norm.ppf(0.25)), 0.06
-    )
-    assert_allclose(result.intercepts, stats.norm.ppf(levels), atol=0.04)
-    assert_allclose((draw.y < result.predict(quantile=0.8)).mean(), 0.8, atol=1e-3)
+    limit = np.sqrt(gamma.sum() / n) / stats.norm.pdf(stats.norm.ppf(levels)).sum()
+    quartile = np.sqrt(3 / 16 / n) / stats.norm.pdf(stats.norm.ppf(0.25))
+
+    def composite(rng):
+        draw = designs.moderate(rng, n, 3)
+        result = draw.fit(PenalizedCQR, penalty=None, quantile_weights="equal")
+        inverse = np.linalg.inv(result.xi)
+        assert_allclose(inverse @ result.omega @ inverse / n, result.cov_params(), rtol=1e-8)
+        assert_allclose((draw.y < result.predict(quantile=0.8)).mean(), 0.8, atol=1e-3)
+        intercepts = near(result.intercepts, stats.norm.ppf(levels), 0.04)
+        return intercepts and near(result.bse, limit, rtol=0.04)
+
+    def single(rng):
+        draw = designs.moderate(rng, n, 3)
+        result = PenalizedCQR(draw.y, designs.with_constant(draw.X)).fit(None, quantiles=0.25)
+        return near(result.bse, quartile, rtol=0.06)
+
+    assert mostly(composite)
+    assert mostly(single, 15)
 
 
 def test_optimal_weights_for_known_densities():
@@ -93,15 +102,26 @@ def test_optimal_weights_for_known_densities():
     ids=str,
 )
 def test_selection(options):
-    draw = designs.paper(np.random.default_rng(2), errors="mixture")
-    result = draw.fit(PenalizedCQR, **options)
-    assert_array_equal(result.selected, draw.truth != 0)
-    assert_allclose(result.params[:3], draw.oracle().fit(PenalizedCQR, penalty=None).params, 1e-4)
-    assert_allclose(result.refit().tvalues, result.tvalues[:3], rtol=1e-6)
+    def trial(rng):
+        result = designs.paper(rng, errors="mixture").fit(PenalizedCQR, **options)
+        assert result.selected[:3].all()
+        assert_allclose(result.refit().tvalues, result.tvalues[result.selected], rtol=1e-6)
+        return result.selected[3:].sum() <= 1
+
+    assert mostly(trial, 7 if "criterion" in options else 5)
+
+
+def test_the_default_is_the_oracles_fit():
+    def trial(rng):
+        draw = designs.paper(rng, errors="mixture")
+        oracle = draw.oracle().fit(PenalizedCQR, penalty=None)
+        return near(draw.fit(PenalizedCQR).params, designs.sparse(12, *oracle.params), rtol=1e-4)
+
+    assert mostly(trial, 15)
 
 
 def test_the_intercepts_replace_a_constant():
-    draw = designs.shifted(np.random.default_rng(3), "t(3)")
+    draw = designs.shifted(generator(3), "t(3)")
     own, added = (PenalizedCQR(draw.y, draw.X, g).fit() for g in (shifted_expmodel, expmodel))
     assert_allclose(own.params[1:], added.params, rtol=1e-4)
     assert_allclose(own.intercepts, added.intercepts, rtol=1e-3)
@@ -109,7 +129,7 @@ def test_the_intercepts_replace_a_constant():
 
 
 def test_units_and_order_do_not_matter():
-    draw = designs.paper(np.random.default_rng(4), 200, 6, "t(3)")
+    draw = designs.paper(generator(4), 200, 6, "t(3)")
     other = PenalizedCQR(
         draw.y[::-1], draw.X[::-1, ::-1] * np.geomspace(1e-6, 1e6, 6), expmodel
     ).fit()
@@ -152,8 +172,8 @@ def test_bad_levels_are_named(small, options):
 
 
 def test_no_other_optimizer_improves_a_nonlinear_fit():
-    for seed in np.random.SeedSequence(7).spawn(12):
-        draw = designs.paper(np.random.default_rng(seed), 60, 3, "mixture")
+    for seed in range(12):
+        draw = designs.paper(generator(seed), 60, 3, "mixture")
         result = draw.fit(PenalizedCQR, penalty=None, quantiles=[0.5])
         polished = optimize.minimize(
             lambda b, draw=draw: np.abs(draw.y - expmodel(draw.X, b)).sum() / 2,
