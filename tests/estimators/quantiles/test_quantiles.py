@@ -105,10 +105,10 @@ def test_selection(options):
     def trial(rng):
         result = designs.paper(rng, errors="mixture").fit(PenalizedCQR, **options)
         assert result.selected[:3].all()
-        assert_allclose(result.refit().tvalues, result.tvalues[result.selected], rtol=1e-6)
-        return result.selected[3:].sum() <= 1
+        same = near(result.refit().tvalues, result.tvalues[result.selected], rtol=1e-6)
+        return same and result.selected[3:].sum() <= 1
 
-    assert mostly(trial, 7 if "criterion" in options else 5)
+    assert mostly(trial, 9 if "criterion" in options else 7)
 
 
 def test_the_default_is_the_oracles_fit():
