@@ -12,6 +12,7 @@ from benchmarks.table import render
 STUDIES = (
     "selection",
     "robustness",
+    "small_samples",
     "inference",
     "single_index",
     "comparison",

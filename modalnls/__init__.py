@@ -12,6 +12,8 @@ from modalnls.exceptions import (
     IdentificationWarning,
     MassPointWarning,
     ModalNLSWarning,
+    RejectionWarning,
+    SpreadWarning,
 )
 from modalnls.functions.base import MeanFunction
 from modalnls.functions.curves import exp_decay, gompertz, logistic4, michaelis_menten
@@ -56,6 +58,8 @@ __all__ = [
     "PenalizedNLS",
     "PenalizedSIVC",
     "Penalty",
+    "RejectionWarning",
+    "SpreadWarning",
     "ces",
     "cobb_douglas",
     "exp_decay",

@@ -34,6 +34,18 @@ class IdentificationWarning(ModalNLSWarning):
     """Some parameters cannot be told apart, or rest on one row or on rejected rows."""
 
 
+class RejectionWarning(ModalNLSWarning):
+    """The rejected rows are many, or form a group that the columns describe."""
+
+
+class RejectedGroupWarning(RejectionWarning, IdentificationWarning):
+    """A whole level or cluster is rejected, so the fit says little about it."""
+
+
+class SpreadWarning(ModalNLSWarning):
+    """The estimates depend on how the fitted spread weighs the rows, a sign of a wrong g."""
+
+
 class BoundaryWarning(ModalNLSWarning):
     """An estimate lies on its bound, where the usual tests do not apply."""
 
@@ -43,7 +55,7 @@ class ExactFitWarning(ModalNLSWarning):
 
 
 class MassPointWarning(ModalNLSWarning):
-    """Many rows share one value of the response, which draws a modal fit to it."""
+    """Many rows share one value of the response, as when it is censored or often zero."""
 
 
 class ExtrapolationWarning(ModalNLSWarning):

@@ -1,5 +1,6 @@
 """A solution together with the problem, the loss and the rows that it belongs to."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
@@ -18,8 +19,15 @@ AnyFit = TypeVar("AnyFit", bound="Fit")
 class SpreadModel(Protocol):
     """How the errors' spread differs between rows."""
 
-    def relative(self, fitted: Floats) -> Floats:
+    @property
+    def sources(self) -> Indices:
+        """The columns that it follows, with -1 for the fitted value."""
+
+    def relative(self, X: Floats, fitted: Floats) -> Floats:
         """Return v."""
+
+    def describe(self, columns: Sequence[str]) -> list[str]:
+        """Write the factors whose product is v."""
 
     def log_slope(self, fitted: Floats) -> Floats:
         """Return the derivative of log v by the fitted value."""

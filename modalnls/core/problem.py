@@ -43,6 +43,11 @@ class Problem:
         """Replace the fitted spread."""
         return replace(self, spread=spread)
 
+    def weighted(self, weights: Floats) -> "Problem":
+        """Multiply each row's weight, and leave out the rows with next to none."""
+        spread = (1.0 if self.spread is None else self.spread) / np.sqrt(np.maximum(weights, 1e-6))
+        return self.with_spread(spread).subset(weights > 1e-6)
+
     def subset(self, chosen: Indices | Mask) -> "Problem":
         """Keep the rows at these positions, or where this mask is true."""
         if chosen.dtype == bool and chosen.all():

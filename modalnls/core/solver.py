@@ -5,7 +5,8 @@ quadratic (`m_step`). Damping keeps the objective from rising. Near the solution
 way to the loss's own curvature, which makes the last steps Newton's.
 """
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from modalnls._typing import Floats, Indices
 from modalnls.core.algebra import is_definite
 from modalnls.core.mstep import Shrinkage, m_step
 from modalnls.core.objective import Expansion, Objective
+from modalnls.core.problem import Problem
+from modalnls.core.ranges import SEED, plausible
 
 #: Tolerances on the distance to the optimum, in standard errors: for what is reported, and for
 #: fits that only steer a search.
@@ -29,6 +32,11 @@ _NEWTON_RANGE = 2.0
 _REUSE_RANGE = 0.5
 # Slow progress for this long means a curved valley, which two-leg steps follow far better.
 _VALLEY_AFTER = 8
+# Eigenvalues of a unit Gram matrix: one that is rounding, and one that no error in a numerical
+# derivative could produce.
+_SINGULAR, _REGULAR = 1e-14, 1e-8
+# Enough other points, on enough rows, for one of them to lie off any plateau.
+_PROBES, _PROBE_ROWS = 64, 200
 
 
 @dataclass
@@ -47,7 +55,7 @@ class Workspace:
 
 
 class Solution(NamedTuple):
-    """Where the solver stopped, and whether the optimality conditions hold there."""
+    """Where the solver stopped, and whether that is an optimum and not a plateau."""
 
     expansion: Expansion
     converged: bool
@@ -102,7 +110,35 @@ def solve(
         start = walk.expand(problem.clip(start), warm)
     if not np.isfinite(start.loss):
         return Solution(start, False)
-    return Solution(*walk.run(start, tolerance, max_iterations), workspace)
+    end, converged, iterations = walk.run(start, tolerance, max_iterations)
+    # A fit that only steers a search is spared the check.
+    if converged and tolerance < LOOSE and problem.g.has_local_optima:
+        converged = not walk.is_on_plateau(end)
+    return Solution(end, converged, iterations, workspace)
+
+
+def is_on_plateau(problem: Problem, beta: Floats, free: Indices) -> bool:
+    """Say whether g has lost a direction at `beta` that it has at other values of `free`."""
+    # The loss's weights are left out, since rejecting rows is not g's doing.
+    found = rank(problem.gram(beta, free, np.ones(len(problem))))
+    if found >= min(len(free), len(problem)):
+        return False
+    # A plateau is one even if the bounds allow nothing else.
+    few = replace(problem.thinned(_PROBE_ROWS + 2 * len(free)), bounds=None)
+    for probe in plausible(few, beta, free, _PROBES, np.random.default_rng(SEED)):
+        # The user never asked for this point, so a failure there proves nothing.
+        with suppress(Exception):
+            if rank(few.gram(probe, free, np.ones(len(few))), _REGULAR) > found:
+                return True
+    return False
+
+
+def rank(gram: Floats, tolerance: float = _SINGULAR) -> int:
+    """Count the directions that a Gram matrix determines, whatever the parameters' units."""
+    alive = (gram.diagonal() > 1e-280) & (gram.diagonal() < np.inf)
+    sizes = np.sqrt(gram.diagonal()[alive])
+    unit = gram[alive][:, alive] / sizes / sizes[:, None]
+    return int((np.linalg.eigvalsh(unit) > tolerance).sum())
 
 
 @dataclass
@@ -168,6 +204,13 @@ class _Walk:
         if self.shrinkage is None and self.bounds is None:
             return True
         return bool((self._pattern(beta) == self._pattern(here.beta)).all())
+
+    def is_on_plateau(self, here: Expansion) -> bool:
+        """A parameter that the penalty holds at zero is out of the model, and not on a plateau."""
+        inside = (here.beta[self.free] != 0) | (self.shrinkage is None)
+        return rank(here.gram[inside][:, inside]) < inside.sum() and is_on_plateau(
+            self.objective.problem, here.beta, self.free[inside]
+        )
 
     def _pattern(self, beta: Floats) -> Floats:
         values = beta[self.free]

@@ -181,6 +181,11 @@ class Dataset:
     sources: dict[str, pd.Series] = field(default_factory=dict)
     weights_name: str | None = None
 
+    @property
+    def factors(self) -> list[Indices]:
+        """The columns of each factor that has several."""
+        return [term.positions for term in self.terms if term.coding and len(term.positions) > 1]
+
     def encode(self, exog: Any) -> tuple[Floats, UserRows]:
         """Return X for the complete rows of new data, or for the rows in use if None."""
         if exog is not None:

@@ -36,14 +36,15 @@ ROUGH, PILOT, FINAL = Stage(LOOSE), Stage(1e-4), Stage(TIGHT, 0.4)
 class Start:
     """What is known before a fit of `size` parameters.
 
-    `exact` replaces the search. `factor_levels` lists the rows of each factor level and dummy.
-    `suspects` replaces the screen of X.
+    `exact` replaces the search. `factor_levels` lists the rows of each factor level and dummy, and
+    `factors` the columns of each factor. `suspects` replaces the screen of X.
     """
 
     size: int
     hint: Floats | None = None
     exact: Floats | None = None
     factor_levels: Sequence[Indices] = ()
+    factors: Sequence[Indices] = ()
     suspects: Suspects | None = None
 
     def guesses(self, problem: Problem, free: Indices) -> list[Floats]:

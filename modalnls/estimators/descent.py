@@ -1,6 +1,7 @@
 """The search for the best optimum of a loss, which survives a poor guess."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import numpy as np
 
@@ -9,15 +10,24 @@ from modalnls.core.algebra import median
 from modalnls.core.losses import Loss
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
-from modalnls.core.solver import LOOSE, MAX_ITERATIONS, Solution, solve
+from modalnls.core.solver import LOOSE, MAX_ITERATIONS, Solution, rank, solve
+from modalnls.estimators.projection import Effort, Projection, broadcasts, linear_parameters
 from modalnls.exceptions import EstimationError
 
-_SEED = 20140701
-_SCATTERED, _SCATTER_FINALISTS = 200, 6
-# A fit that leaves this share of a constant's loss may be a local optimum, so others are tried.
+# With more nonlinear parameters, or more in all, a search seldom wins, so it waits for a doubt.
+_FEW_NONLINEAR, _FEW_PARAMETERS = 6, 30
+# These rows show a curve's shape; the solver then sees them all.
+_SHAPE_ROWS = 100
+# A fit that leaves this share of a constant's loss is doubtful.
 _POOR_FIT = 0.2
 # Another optimum replaces the one below the user's start only if it is better by this chi-square.
 _CLEARLY_BETTER = 20.0
+# Two fits within this chi-square are equally good.
+_EQUAL = 0.01
+# In doubt, the solver runs from this many points, since the search's own steps stop early.
+_FINALISTS = 3
+# For a hint that is itself a good fit, as in the bootstrap: one look around, with no steps.
+_GLANCE = Effort(points=24, rounds=1, refined=1, steps=0)
 
 
 class UndefinedError(EstimationError):
@@ -36,60 +46,92 @@ def descend(
     free: Indices,
     max_iterations: int = MAX_ITERATIONS,
 ) -> Solution:
-    """Go downhill from each guess, and from scattered points too if that ends doubtfully."""
+    """Go downhill from each guess, and from the best points of a wide search."""
     objective = Objective(problem, loss)
 
     def run(beta: Floats) -> Solution:
         return solve(objective, beta, free, tolerance=LOOSE, max_iterations=max_iterations)
 
-    best = run(guesses[0])
-    for guess in guesses[1:]:
-        best = _better(best, run(guess), 0.01)
+    best = reduce(_better, map(run, guesses))
     if not problem.g.has_local_optima and np.isfinite(best.loss):
         return best
-    flat = objective.terms(np.full(len(problem), median(problem.rows.y))).rho.sum()
-    sound = best.converged and _is_regular(best)
-    if not sound or (best.loss > _POOR_FIT * flat and guesses[0].any()):
-        points = list(_scatter(problem, guesses[0], free, zeros_too=not sound))
-        losses = [objective.value(point) for point in points]
-        for rank in np.argsort(losses)[:_SCATTER_FINALISTS]:
-            if np.isfinite(losses[rank]):
-                best = _better(best, run(points[rank]), _CLEARLY_BETTER if sound else 0.01)
+    best = _search(objective, run, best, problem.clip(guesses[0]), free)
     flipped = best.beta * guesses[0] < 0
     if flipped.any():
         # Of two mirror-image solutions, the user means the one with the start's signs.
         mirror, others = np.where(flipped, -best.beta, best.beta), free[~flipped[free]]
         mirror = solve(objective, mirror, others, tolerance=LOOSE, max_iterations=20).beta
-        best = _better(run(mirror), best, 0.01)
+        image = run(mirror)
+        if (image.beta * guesses[0] < 0).sum() < flipped.sum():
+            best = _better(image, best)
+        else:
+            best = _better(best, image)
     return best
 
 
-def _better(holder: Solution, rival: Solution, margin: float) -> Solution:
+def _better(holder: Solution, rival: Solution, margin: float = _EQUAL) -> Solution:
     gap = 2 * (holder.loss - rival.loss)
     return rival if gap > margin * rival.expansion.variance else holder
 
 
-def _is_regular(solution: Solution) -> bool:
-    """Say whether each parameter still matters, in a way of its own."""
-    gram = solution.expansion.gram
-    sizes = np.sqrt(gram.diagonal())
-    if not (sizes > 0).all():
-        return False
-    return bool(np.linalg.eigvalsh(gram / sizes / sizes[:, None]).min(initial=1.0) > 1e-13)
+def _is_sound(solution: Solution) -> bool:
+    """Say whether this is an optimum at which each parameter matters, in a way of its own."""
+    return solution.converged and rank(solution.expansion.gram) == len(solution.expansion.gram)
 
 
-def _scatter(problem: Problem, guess: Floats, free: Indices, zeros_too: bool) -> Iterator[Floats]:
-    """Yield the guess with its entries at other orders of magnitude, and a few other signs."""
-    random = np.random.default_rng(_SEED)
-    for draw in range(_SCATTERED):
-        decades = (0.5, 1.5, 3.0, 6.0)[draw % 4]
-        factors = 10 ** random.uniform(-decades, decades, len(free))
-        factors *= random.choice([1, 1, 1, 1, 1, -1], len(free))
-        point = guess.copy()
-        point[free] *= np.where(random.random(len(free)) < 0.7, factors, 1.0)
-        if zeros_too and draw % 3:
-            point[free[guess[free] == 0]] = factors[0] / 10
-        yield problem.clip(point)
+def _preferred(holder: Solution, rival: Solution) -> Solution:
+    """A fit that runs off to a limit, as in chasing an outlier, must be clearly better to win."""
+    if _is_sound(holder) == _is_sound(rival):
+        return _better(holder, rival)
+    sound, doubtful = (holder, rival) if _is_sound(holder) else (rival, holder)
+    return _better(sound, doubtful, _CLEARLY_BETTER)
+
+
+def _search(
+    objective: Objective,
+    run: Callable[[Floats], Solution],
+    best: Solution,
+    hint: Floats,
+    free: Indices,
+) -> Solution:
+    """Return `best`, or a better solution from elsewhere."""
+    problem, sound, few = objective.problem, _is_sound(best), len(free) <= _FEW_PARAMETERS
+    flat = objective.terms(np.full(len(problem), median(problem.rows.y))).rho.sum()
+    trusted = sound and (best.loss <= _POOR_FIT * flat or not hint.any())
+    if trusted and not few:
+        return best
+    # Spaced rows come in an order of their own, so the search is blind to the user's.
+    shape = problem.subset(problem.rows.spaced(min(len(problem), _SHAPE_ROWS + 2 * len(free))))
+    linear = linear_parameters(shape, hint, free, _FEW_NONLINEAR) if few else free[:0]
+    others = np.setdiff1d(free, linear)
+    if not len(others) or (trusted and len(others) > _FEW_NONLINEAR):
+        return best
+    projection = Projection(shape, objective.loss, linear, others)
+    search = partial(projection.search, hint)
+    # A start with no amplitude, as the built-in curves have, favours no optimum.
+    favoured = sound and (hint[linear] if len(linear) else hint).any()
+    margin = _CLEARLY_BETTER if favoured else _EQUAL
+    settled = trusted and 2 * (objective.value(hint) - best.loss) < margin * best.expansion.variance
+    if settled and all(objective.value(point) >= best.loss for point in search(_GLANCE)):
+        return best
+    found = best
+    for effort in _efforts(len(others), broadcasts(problem) or not trusted):
+        for point in search(effort)[: 1 if trusted else _FINALISTS]:
+            found = _preferred(found, run(point))
+        if _is_sound(found):
+            break
+    best = _better(best, found, margin) if favoured else found
+    mirror = projection.mirror(best.beta, hint)
+    return best if mirror is best.beta else _better(run(mirror), best)
+
+
+def _efforts(nonlinear: int, affordable: bool) -> list[Effort]:
+    """Size a search by its dimension, and a second one for when the first ends on a plateau."""
+    if nonlinear > _FEW_NONLINEAR:
+        return [Effort(points=64, rounds=3, refined=_FINALISTS, steps=0)]
+    full = Effort(points=128, rounds=nonlinear, refined=4 * nonlinear, steps=4 + 2 * nonlinear)
+    light = Effort(points=24, rounds=nonlinear, refined=nonlinear + 1, steps=4)
+    return [full if affordable else light, full._replace(refined=64, steps=20)]
 
 
 def best_descent(problem: Problem, loss: Loss, guesses: Sequence[Floats], free: Indices) -> Floats:

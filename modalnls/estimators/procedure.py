@@ -28,7 +28,7 @@ from modalnls.selection.untested import untested
 from modalnls.selection.validation import cross_validate
 
 # Rows set aside come back unless that worsens the others' fit at this level of significance.
-_RETURN_LEVEL = 0.01
+_RETURN_LEVEL = 0.05
 STAGES = ("start and tuning", "selection", "final fit", "covariance")
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 from modalnls._typing import Floats
-from modalnls.core.algebra import median
 from modalnls.core.rows import Rows
 
 #: At this bandwidth, in scales, the modal loss is an S-estimator with 50% breakdown.
@@ -12,21 +11,73 @@ S_BANDWIDTH = 3**-0.5
 OUTLIER_CUTOFF = 3.5
 MAD_TO_SD = 1.4826
 
-# The share of a row that counts towards the scale falls from 0.97 at 3 scales to 0.02 at 4.7.
-_FADE = 4.2
-# Below this many degrees of freedom, discounting rows feeds on itself and the scale collapses.
-_FADE_MINIMUM_DF = 15
-# A fit near least squares shrinks its residuals as if each parameter had fitted this much of a
-# row exactly; an S-estimate, half of one.
-_ALLOWANCE = 0.25
+# With no outliers about, a residual of this many scales is as likely one as not. The odds on it
+# double once they make up this share of the rows.
+_EVEN_ODDS, _DOUBLING_SHARE = 3.3, 0.06
+#: The share of outliers is estimated as if this many further rows were known to be good. In a small
+#: sample, some half of the rows always lies close to a curve.
+PRIOR_ROWS = 15
+# The squares of standard normal values, with their probabilities.
+_NORMAL_SQUARES = np.linspace(0.125, 5.875, 24) ** 2
+_NORMAL_DENSITY = np.exp(-0.5 * _NORMAL_SQUARES)
 # A mass point is left out of the scale unless the other rows are so few that they are outliers.
 _LEAST_APART = 0.25
+
+
+def informative(rows: Rows) -> slice | np.ndarray:
+    """Pick the rows that say something about the scale."""
+    if rows.mass_point is not None:
+        apart: np.ndarray = rows.y != rows.mass_point
+        if apart.mean() > _LEAST_APART:
+            return apart
+    return slice(None)
+
+
+def residual_sizes(rows: Rows, residuals: Floats) -> Floats:
+    """Return |r| for the informative rows."""
+    return np.minimum(np.abs(residuals[informative(rows)]), 1e100 * rows.resolution)
+
+
+def _middle(sizes: Floats, parameters: int) -> float:
+    """The median of the sizes that a fit cannot make zero."""
+    rank = min((len(sizes) + parameters) // 2, len(sizes) - 1)
+    return float(np.partition(sizes, rank)[rank])
+
+
+def mad_scale(rows: Rows, residuals: Floats, parameters: int) -> float:
+    """The median absolute residual, as a standard deviation."""
+    return MAD_TO_SD * _middle(residual_sizes(rows, residuals), parameters)
 
 
 def m_scale(rows: Rows, residuals: Floats, parameters: int, tolerance: float = 0.02) -> float:
     """The 50% breakdown M-scale, which solves mean(1 - w) = (1 - parameters / n) / 2."""
     sizes = residual_sizes(rows, residuals)
-    return _solve(sizes, 0.5 * parameters, MAD_TO_SD * median(sizes), rows, False, tolerance)
+    scale, target = MAD_TO_SD * _middle(sizes, parameters), (len(sizes) + parameters) / 2
+    for _ in range(50):
+        if scale <= rows.resolution:
+            return rows.resolution
+        squares = np.minimum((sizes * (1 / (S_BANDWIDTH * scale))) ** 2, 1e3)
+        weight = np.exp(-0.5 * squares)
+        step = (min(target, len(sizes) - 0.5) - weight.sum()) / max(weight @ squares, 1e-3)
+        scale *= float(np.exp(min(max(step, -0.5), 0.5)))
+        if abs(step) < tolerance:
+            break
+    return scale
+
+
+def scale_scores(squares: Floats) -> tuple[Floats, Floats, Floats]:
+    """Take squared residuals, in scales, as a mixture of normal errors and outliers.
+
+    Return each row's probability of being good, its score for the log of the scale, and minus that
+    score's derivative.
+    """
+    squares = np.minimum(squares, 200.0)
+    odds = np.exp(0.5 * (squares - _EVEN_ODDS**2))
+    factor = 1 + (odds / (1 + odds)).sum() / (len(odds) + PRIOR_ROWS) / _DOUBLING_SHARE
+    share = 1 / (1 + factor * odds)
+    normal = _NORMAL_DENSITY / (1 + factor * np.exp(-0.5 * _EVEN_ODDS**2) / _NORMAL_DENSITY)
+    scores = share * (squares - normal @ _NORMAL_SQUARES / normal.sum())
+    return share, scores, squares * (2 * share - (1 - share) * scores)
 
 
 def robust_scale(
@@ -35,55 +86,26 @@ def robust_scale(
     parameters: int,
     start: float | None = None,
     tolerance: float = 1e-9,
+    df: Floats | float | None = None,
 ) -> float:
-    """The M-scale of the rows that are not outliers, which would inflate it threefold at 40%."""
-    sizes = residual_sizes(rows, residuals)
-    start = start or MAD_TO_SD * median(sizes)
-    fade = len(sizes) - parameters >= _FADE_MINIMUM_DF
-    return _solve(sizes, _ALLOWANCE * parameters, start, rows, fade, tolerance)
+    """The root mean square of the residuals that are not outliers; the root nearest to `start`.
 
-
-def inlier_share(squares: Floats) -> Floats:
-    """How far each row counts as no outlier, given its squared residual in scales.
-
-    It is smooth, so that iterations on it have one limit wherever they start.
+    With `df`, the residuals are studentized, and each counts as that share of a row.
     """
-    relative = np.minimum(squares * _FADE**-2, 4.0)
-    cubed = relative * relative * relative
-    return np.exp(-cubed * cubed)
-
-
-def residual_sizes(rows: Rows, residuals: Floats) -> Floats:
-    """Return |r| for the rows that say something about the scale."""
-    if rows.mass_point is not None:
-        apart = rows.y != rows.mass_point
-        residuals = residuals[apart] if apart.sum() > _LEAST_APART * len(apart) else residuals
-    return np.minimum(np.abs(residuals), 1e100 * rows.resolution)
-
-
-def _solve(
-    sizes: Floats, allowance: float, scale: float, rows: Rows, fade: bool, tolerance: float
-) -> float:
-    """Newton's method on the log of the scale, with steps kept short."""
-    floor, allowance = rows.resolution, min(allowance, (len(sizes) - 1) / 2)
-    scale, limit, previous = max(scale, floor), 1.0, 0.0
-    for _ in range(200):
-        squares = np.minimum((sizes * (1 / scale)) ** 2, 400.0)
-        weight = np.exp(squares * (-0.5 / S_BANDWIDTH**2))
-        if fade:
-            share = inlier_share(squares)
-            weight *= share
-            # However the rest are spread, half the rows are never outliers.
-            count = max(share.sum(), len(sizes) / 2)
-        else:
-            count = len(sizes)
-        excess = count / 2 - weight.sum() + allowance
-        slope = weight @ squares / S_BANDWIDTH**2
-        step = excess / max(slope, 1e-3)
-        if step * previous < 0 and abs(step) > 0.5 * abs(previous):
-            limit = abs(previous) / 2
-        previous = step = min(max(step, -limit), limit)
-        scale *= float(np.exp(step))
+    sizes = residual_sizes(rows, residuals)
+    if df is None:
+        sizes = sizes / np.sqrt(max(1 - parameters / len(residuals), 0.01))
+    counts = df[informative(rows)] if isinstance(df, np.ndarray) else np.ones(len(sizes))
+    middle = _middle(sizes, parameters)
+    # However the rest are spread, half the rows are never outliers.
+    floor = max(middle / 2, rows.resolution)
+    scale = max(start or MAD_TO_SD * middle, floor)
+    for _ in range(100):
+        share, scores, slopes = scale_scores((sizes * (1 / scale)) ** 2)
+        step = float(counts @ scores) / max(
+            float(counts @ slopes), 0.7 * float(counts @ share), 1e-300
+        )
+        scale *= float(np.exp(min(max(step, -1.0), 0.3)))
         if scale <= floor:
             return floor
         if abs(step) < tolerance:

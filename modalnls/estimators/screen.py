@@ -4,21 +4,24 @@ Bad leverage points can make the wrong fit look best by any measure of residuals
 searched without these rows. They return if the fit explains them (see `modal/readmission.py`).
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.algebra import median
 from modalnls.core.problem import Problem
 from modalnls.functions.base import take_columns
 
 _CUTOFF = 3.0
 # Rows beyond this in one column would swamp the covariance that the directions come from.
 _GROSS_CUTOFF = 10.0
-# With fewer rows for each parameter, principal components are noise; with fewer still, or with
-# very few rows, none can be spared.
-_ROWS_FOR_DIRECTIONS, _ROWS_TO_KEEP, _FEWEST_ROWS = 8, 3, 24
+# With fewer rows for each parameter, principal components are noise.
+_ROWS_FOR_DIRECTIONS = 5
+# The search keeps two rows for each parameter, and this many more.
+_FEWEST_DF = 3
 _MOST_HELD_OUT, _CHANCE_SHARE = 0.4, 0.15
 # Keeping a normal sample within each cutoff leaves this share of its standard deviation. The
 # first cutoff is tight, to shed a cluster that has widened the shortest half.
@@ -33,27 +36,45 @@ class Suspects(NamedTuple):
     clumps: list[Indices]
 
 
-def screen(problem: Problem, parameters: int, search_rows: int) -> Suspects:
-    """Flag rows by robust z-scores along each continuous column and a few telling directions."""
+def screen(
+    problem: Problem, parameters: int, search_rows: int, levels: Sequence[Indices]
+) -> Suspects:
+    """Flag rows by robust z-scores along each column and a few telling directions.
+
+    `levels` lists the rows of each factor level, which keeps its rows if most of them are flagged.
+    """
     n = len(problem)
-    spare = int(min(_MOST_HELD_OUT * n, n - _ROWS_TO_KEEP * parameters))
+    spare = int(min(_MOST_HELD_OUT * n, n - 2 * parameters - _FEWEST_DF))
     nothing = Suspects(np.zeros(n, dtype=bool), [])
-    if n < _FEWEST_ROWS or spare < 1:
+    if spare < 1:
         return nothing
     X = problem.thinned(search_rows).rows.columns()
+    # A column that spreads over orders of magnitude has a long tail of good rows.
+    low, middle, high = np.partition(X, ranks := np.array([1, 5, 7]) * len(X) // 10, axis=0)[ranks]
+    logged = (X.min(axis=0) > 0) & (middle > 2 * low) & (high - middle > middle - low)
+    X = _logs(X, logged)
     centre, deviation = locate(X)
+    continuous = deviation > 0
+    for j in np.flatnonzero(~continuous):
+        # Half its values are tied, so the others' distance from the tie is the unit.
+        apart = np.abs(X[:, j] - centre[j])[~np.isclose(X[:, j], centre[j], 1e-12, 0)]
+        deviation[j] = median(apart) if len(apart) else 0.0
     columns = np.flatnonzero(deviation > 0)
     if not len(columns):
         return nothing
-    centre, deviation = centre[columns], deviation[columns]
+    centre, deviation, continuous = centre[columns], deviation[columns], continuous[columns]
     directions, offset = np.zeros((len(columns), 0)), np.zeros(0)
-    if n >= _ROWS_FOR_DIRECTIONS * max(parameters, len(columns)) and len(columns) > 1:
-        directions, offset = _directions((X[:, columns] - centre) / deviation)
+    if n >= _ROWS_FOR_DIRECTIONS * max(parameters, continuous.sum(), 6) and continuous.sum() > 1:
+        found, offset = _directions(((X[:, columns] - centre) / deviation)[:, continuous])
+        directions = np.zeros((len(columns), len(offset)))
+        directions[continuous] = found
     # With many columns, every row is far out in one of them by chance.
-    cutoff = max(_CUTOFF, -special.ndtri(_CHANCE_SHARE / 2 / len(columns)))
+    cutoff = max(_CUTOFF, -special.ndtri(_CHANCE_SHARE / 2 / max(continuous.sum(), 1)))
+    # In a small sample the centres and deviations are themselves uncertain.
+    cutoff = -special.stdtrit(n / 2, special.ndtr(-cutoff))
     distance, far = np.empty(n), []
     for span, block in problem.rows.blocks():
-        z = (take_columns(block, columns) - centre) / deviation
+        z = (take_columns(_logs(block, logged), columns) - centre) / deviation
         z = np.hstack([z, z @ directions - offset])
         sizes = np.abs(z)
         distance[span] = sizes.max(axis=1)
@@ -66,7 +87,17 @@ def screen(problem: Problem, parameters: int, search_rows: int) -> Suspects:
         distance[clump] += _GROSS_CUTOFF
     rank = n - 1 - spare
     rows = distance > max(cutoff, np.partition(distance, rank)[rank]) * (1 + 1e-9)
+    for level in levels:
+        if 2 * rows[level].sum() > len(level):
+            rows[level] = False
     return Suspects(rows, [clump[rows[clump]] for clump in clumps if rows[clump].any()])
+
+
+def _logs(X: Floats, logged: Mask) -> Floats:
+    if logged.any():
+        X = X.copy()
+        X[:, logged] = np.log(np.maximum(X[:, logged], 1e-300))
+    return X
 
 
 def locate(X: Floats) -> tuple[Floats, Floats]:
@@ -130,7 +161,7 @@ def _skewed(white: Floats) -> Floats:
 def _clumps(rows: Indices, sides: Indices, distances: Floats, n: int) -> list[Indices]:
     """A tail thins out from the cutoff onwards; a clump sits beyond it, with a gap between."""
     clumps = []
-    for side in np.flatnonzero(np.bincount(sides) >= max(5, 0.01 * n)):
+    for side in np.flatnonzero(np.bincount(sides) >= max(3, 0.01 * n)):
         members, distance = rows[sides == side], distances[sides == side]
         low, middle, high = np.quantile(distance, [0.25, 0.5, 0.75])
         if middle - _CUTOFF > 1.2 * (high - low):

@@ -15,7 +15,8 @@ from modalnls.estimators.scale import S_BANDWIDTH, m_scale
 
 _SEED = 20140701
 # Fits through a few rows each are cheap and likely to be clean only with few parameters.
-_ELEMENTAL_PARAMETERS, _ELEMENTAL_SUBSETS, _ELEMENTAL_ROWS = 5, 20, 200
+# Halves fail sooner on few rows, so a few more parameters are allowed there.
+_ELEMENTAL_PARAMETERS, _ELEMENTAL_SUBSETS, _ELEMENTAL_ROWS = (5, 8), 20, 200
 _ROUGH = 1.0
 
 
@@ -39,7 +40,7 @@ def robust_start(problem: Problem, base: Floats, free: Indices) -> Floats:
         candidates += [
             least_absolute(problem.subset(half), base, free, 3) for half in _halves(problem)
         ]
-    if len(free) <= _ELEMENTAL_PARAMETERS and len(problem) > 2 * len(free) + 2:
+    if len(free) <= _ELEMENTAL_PARAMETERS[len(problem) < 50] and len(problem) > 2 * len(free) + 2:
         candidates += _elemental(problem, base, free)
     ranked = [
         (m_scale(problem.rows, problem.residuals(beta), len(free)), beta) for beta in candidates

@@ -21,7 +21,7 @@ from modalnls.core.problem import Problem
 from modalnls.core.rows import Rows
 from modalnls.data.dataset import Dataset, UserRows
 from modalnls.data.parameters import Layout
-from modalnls.estimators.base import Estimator
+from modalnls.estimators.base import Estimator, Start
 from modalnls.estimators.modal.estimator import ModalRegression
 from modalnls.estimators.procedure import STAGES, Estimate, Options, Procedure
 from modalnls.functions.base import MeanFunction
@@ -115,6 +115,10 @@ class DataModel(Model):
 
     def _solver_names(self, g: MeanFunction) -> list[str]:
         return self.layout.names
+
+    def _start(self, size: int) -> Start:
+        levels = list(self.dataset.levels.values())
+        return Start(size, factor_levels=levels, factors=self.dataset.factors)
 
     def _problem(self, g: MeanFunction) -> Problem:
         return Problem(g, Rows.of(self.dataset.y, self.dataset.X, self.dataset.weights))

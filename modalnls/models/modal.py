@@ -49,7 +49,8 @@ class PenalizedModalNLS(PenalizedModel):
             "auto" aims at efficiency, and "mode" at the conditional mode. A number is h itself,
             and means a constant spread.
         spread : {"auto", "constant", "varying"}
-            Whether the errors' spread follows the fitted value. "auto" tests for it.
+            "auto" lets the errors' spread follow the fit, columns and factors, where the data show
+            that it does. "varying" makes it follow the fit in any case.
         start_params : sequence or dict, optional
             Go downhill from exactly here, with no robust search.
         cov_type : {"HC3", "HC0", "HC1", "HC2", "nonrobust", "cluster", "HAC"} or CovarianceType

@@ -16,7 +16,6 @@ from modalnls.data.formula.encoder import Arithmetic, FormulaEncoder, as_frame, 
 from modalnls.data.formula.scope import Scope
 from modalnls.data.formula.syntax import split_formula
 from modalnls.data.parameters import Layout, by_name
-from modalnls.estimators.base import Start
 from modalnls.estimators.descent import UndefinedError
 from modalnls.estimators.procedure import Estimate, Options, Procedure
 from modalnls.exceptions import FormulaError, listing
@@ -188,8 +187,7 @@ class PenalizedModel(DataModel):
         return self.dataset.evaluate(self.g, self.layout.vector(params, "params"), exog)
 
     def procedure(self, options: Options) -> Procedure:
-        levels = list(self.dataset.levels.values())
-        start = Start(self.terms.size, self.hint, options.start_params, levels)
+        start = replace(self._start(self.terms.size), hint=self.hint, exact=options.start_params)
         problem = replace(self._problem(self.g), bounds=self.limits)
         return Procedure(problem, self.terms, start, options)
 

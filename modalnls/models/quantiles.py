@@ -27,8 +27,8 @@ MAX_QUANTILES = 99
 class PenalizedCQR(PenalizedModel):
     """Weighted composite quantile regression with variable selection.
 
-    It resists outliers in the response, but not in the columns. The arguments are those of
-    :class:`~modalnls.models.parametric.PenalizedModel`.
+    It resists outliers in the response, and screens the columns for bad leverage. The arguments
+    are those of :class:`~modalnls.models.parametric.PenalizedModel`.
     """
 
     title = "Penalized Composite Quantile Regression Results"

@@ -16,7 +16,7 @@ from modalnls.data.formula.scope import Scope
 from modalnls.data.parameters import Layout
 from modalnls.data.tables import as_pandas
 from modalnls.data.two_part import Part, TwoParts, from_arrays, from_formulas, join_new
-from modalnls.estimators.base import Estimator, Start
+from modalnls.estimators.base import Estimator
 from modalnls.estimators.least_squares import LeastSquares
 from modalnls.estimators.procedure import Options, Procedure
 from modalnls.estimators.single_index.procedure import IndexProcedure, Structure
@@ -188,8 +188,7 @@ class PenalizedSIVC(DataModel):
 
     def procedure(self, options: Options) -> Procedure:
         """The splines, and with them the parameters and terms, are chosen as it runs."""
-        start = Start(0, factor_levels=list(self.dataset.levels.values()))
-        problem = self._problem(linear)
+        problem, start = self._problem(linear), self._start(0)
         return IndexProcedure(problem, Terms(0), start, options, structure=self.structure)
 
     def _solver_names(self, g: MeanFunction) -> list[str]:

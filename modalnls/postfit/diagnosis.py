@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from modalnls._typing import Mask
+from modalnls._typing import Floats, Mask
 from modalnls.core.terms import Terms
-from modalnls.estimators.base import REJECTED
 from modalnls.estimators.parameters import unidentified
 from modalnls.exceptions import (
     BoundaryWarning,
@@ -15,23 +14,24 @@ from modalnls.exceptions import (
     IdentificationWarning,
     MassPointWarning,
     ModalNLSWarning,
+    RejectedGroupWarning,
     listing,
 )
 from modalnls.inference.equations import FULL_LEVERAGE, Equations
 from modalnls.postfit.record import Record
+from modalnls.postfit.rejection import rejection_findings, spread_findings
 from modalnls.selection.scores import PartialScores
 
-# Smaller clusters are often all outliers by chance.
-_SMALLEST_CLUSTER = 5
-# A level with a parameter of its own always keeps a row or two, wherever they happen to lie.
-_MOST = 0.8
+# The response is censored if this share of it, and this many rows, sit on one of its ends, at
+# several times the frequency of the next values. A true 5% reaches the first as a rule.
+_CENSORED_SHARE, _CENSORED_ROWS, _SPIKE = 0.04, 5, 3
 # In scales. A coefficient on its way to minus infinity is stopped by the tolerance, near here.
 _EXACT = 1e-5
 
 
 def diagnose(record: Record, particular: Iterable[ModalNLSWarning]) -> list[ModalNLSWarning]:
     """List the findings, the gravest first, with those that are particular to the model."""
-    checks = _single_clusters, _lone_rows, _groups, _response
+    checks = _single_clusters, _lone_rows, _exact_groups, _response, spread_findings
     return [*_convergence(record), *particular, *(w for check in checks for w in check(record))]
 
 
@@ -123,7 +123,7 @@ def _lone_rows(record: Record) -> Iterator[ModalNLSWarning]:
         )
 
 
-def _groups(record: Record) -> Iterator[ModalNLSWarning]:
+def _exact_groups(record: Record) -> Iterator[ModalNLSWarning]:
     fit, levels, estimator = record.fit, record.data.levels, record.estimator
     flat = np.abs(fit.residuals) < _EXACT * fit.scale
     exact = [name for name, rows in levels.items() if len(rows) > 1 and flat[rows].all()]
@@ -132,31 +132,42 @@ def _groups(record: Record) -> Iterator[ModalNLSWarning]:
             f"The group with {listing(exact)} is fitted exactly, so its standard error means "
             "nothing. If its response is 0 throughout, its coefficient has no finite estimate."
         )
-    if failure := estimator.failure(fit):
-        yield IdentificationWarning(failure)
-    elif estimator.rejects:
-        rejected, kind = (fit.weights < REJECTED) | record.outliers, record.options.cov_type
-        lost = [name for name, rows in levels.items() if rejected[rows].mean() >= _MOST]
-        for way, codes in enumerate(kind.groupings):
-            gone = (np.bincount(codes, ~rejected) == 0) & (np.bincount(codes) >= _SMALLEST_CLUSTER)
-            lost += [kind.describe(way, code) for code in np.flatnonzero(gone).tolist()]
-        if lost:
-            yield IdentificationWarning(
-                f"The group with {listing(lost)} is rejected: all or nearly all of its rows are "
-                "outliers, so the fit says little about it."
-            )
 
 
 def _response(record: Record) -> Iterator[ModalNLSWarning]:
-    data, mass = record.data, record.fit.problem.rows.mass_point
-    if record.estimator.is_exact(record.fit):
-        yield ExactFitWarning(
-            f"The fit is exact for most rows ({(~record.outliers).sum()} of {len(data.y)}), so the "
-            "scale is zero up to rounding and the standard errors mean nothing."
+    """Say why rows were rejected: the first of these causes that holds would explain the others."""
+    data, fit, estimator = record.data, record.fit, record.estimator
+    found: list[ModalNLSWarning] = []
+    if estimator.is_exact(fit):
+        found.append(
+            ExactFitWarning(
+                f"The fit is exact for most rows ({(~record.outliers).sum()} of {len(data.y)}), "
+                "so the scale is zero up to rounding and the standard errors mean nothing."
+            )
         )
-    if mass is not None and record.estimator.drawn_to_mass_point:
-        yield MassPointWarning(
-            f"{data.response} has a mass point: {np.mean(data.y == mass):.0%} of its values equal "
-            f"{mass:g}. A robust fit is drawn to it, and may say little about the other rows. "
-            "Consider modelling the two parts separately."
+    mass = fit.problem.rows.mass_point
+    if (
+        estimator.drawn_to_mass_point
+        and (mass := _censored_at(data.y) if mass is None else mass) is not None
+    ):
+        found.append(
+            MassPointWarning(
+                f"{data.response} has a mass point: {np.mean(data.y == mass):.0%} of its values "
+                f"equal {mass:g}. If it is censored there, slopes are biased towards zero; and a "
+                "robust fit is drawn to it, or rejects it. Consider modelling the two parts "
+                "separately."
+            )
         )
+    if failure := estimator.failure(fit):
+        found.append(RejectedGroupWarning(failure))
+    yield from found or rejection_findings(record)
+
+
+def _censored_at(y: Floats) -> float | None:
+    values, counts = np.unique(y, return_counts=True)
+    for value, (count, *following) in ((values[0], counts[:4]), (values[-1], counts[:-5:-1])):
+        if count >= max(
+            _CENSORED_SHARE * len(y), _CENSORED_ROWS, _SPIKE * max(following, default=0)
+        ):
+            return float(value)
+    return None

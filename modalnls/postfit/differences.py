@@ -139,6 +139,8 @@ def slopes(
         rise[sided] = 5 * rise[sided] - 3 * (farthest - far[sided])
         left, right = np.diff(points, axis=0)
         bent = np.abs(left - right) > 1e-3 * np.abs(left + right) + _ROUNDING * np.abs(points[1])
+        # What does not depend on the variable still differs by the order of a product's sums.
+        rise[:, (np.abs(rise) <= 1e-14 * np.abs(near).max(axis=0)).all(axis=0)] = 0.0
         rise /= 2 * step[:, None]
         return rise, bent
 

@@ -12,8 +12,6 @@ from modalnls.postfit.record import Record
 
 METHODS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
 PLACES = {"overall": "averaged over the rows", "mean": "at the means", "median": "at the medians"}
-# An outlier whose prediction variance is this many times any other row's is a bad leverage point.
-_BAD_LEVERAGE = 4.0
 
 
 def marginal_effects(
@@ -47,10 +45,11 @@ def marginal_effects(
 
 
 def _bad_leverage(record: Record) -> Mask:
+    """Mark the outliers whose fit is less certain than any other row's."""
     fit = record.fit
     rejected = record.outliers & (fit.weights < 0.01)
     if not rejected.any() or rejected.all():
         return np.zeros_like(rejected)
     variance = fit.prediction_variance()
-    remote = variance > _BAD_LEVERAGE * variance[~rejected].max()
+    remote = variance > variance[~rejected].max()
     return rejected & (remote | ~(np.abs(fit.fitted) < 1e140))

@@ -21,13 +21,6 @@ def row_weights(record: Record, rows: UserRows, weights: Any, own: bool) -> Floa
     return record.typical_weight if precision is None else precision
 
 
-def error_variance(record: Record, fitted: Floats, weights: Floats | float | None = None) -> Floats:
-    """The variance of a new error at these fitted values; by default, for a typical weight."""
-    fit = record.fit
-    relative = np.ones(len(fitted)) if fit.spread is None else fit.spread.relative(fitted)
-    return (fit.scale * relative) ** 2 / (record.typical_weight if weights is None else weights)
-
-
 def predict(record: Record, exog: Any, weights: Any) -> PredictionResults:
     """Apply the delta method to each row; incomplete rows give NaN."""
     (X, rows), fit, covariance = record.data.encode(exog), record.fit, record.covariance
@@ -37,7 +30,8 @@ def predict(record: Record, exog: Any, weights: Any) -> PredictionResults:
         fitted, jacobian = fit.problem.g.linearize(X, fit.beta, covariance.estimated)
         rooted = jacobian @ covariance.root
         mean[rows.used], variance[rows.used] = fitted, np.einsum("ij,ij->i", rooted, rooted)
-        noise[rows.used] = error_variance(record, fitted, precision)
+        relative = 1.0 if fit.spread is None else fit.spread.relative(X, fitted)
+        noise[rows.used] = (fit.scale * relative) ** 2 / precision
     labels = rows.index if rows.labelled else None
     return PredictionResults(mean, variance, noise, covariance.df, "t", labels)
 

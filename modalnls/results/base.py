@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 from statsmodels.regression._prediction import PredictionResults
 from statsmodels.stats.contrast import ContrastResults
 
@@ -15,6 +16,7 @@ from modalnls.exceptions import ModalNLSWarning
 from modalnls.inference.checks import FormTest, reset_test
 from modalnls.postfit import prediction, refits
 from modalnls.postfit.diagnosis import parameter_findings
+from modalnls.postfit.rejection import compare_least_squares
 from modalnls.results import plots
 from modalnls.results.fitted import Fitted
 from modalnls.results.summary import Report, parametric_report
@@ -106,6 +108,24 @@ class Results(Fitted):
         with np.errstate(all="ignore"):
             statistic, df, df_resid = refits.compare(self.record, other.record)
         return ContrastResults(F=statistic, df_num=df, df_denom=df_resid)
+
+    def compare_least_squares(self) -> pd.DataFrame:
+        """Set each estimate beside least squares on the same terms, and test the difference.
+
+        They differ where outliers move least squares, or where the errors' skew depends on the
+        columns, so that an effect on the centre is not the average effect.
+        """
+        self._require_data()
+        with np.errstate(all="ignore"):
+            squares, errors = compare_least_squares(self.record)
+            t = (self.params - squares) / errors
+        columns = {
+            "coef": self.params,
+            "least_squares": squares,
+            "difference": self.params - squares,
+        }
+        tests = {"std_err": errors, "t": t, "pvalue": 2 * stats.t.sf(np.abs(t), self.reported.df)}
+        return pd.DataFrame(columns | tests, pd.Index(self.names, name="parameter"))
 
     def plot_path(self) -> "Figure":
         """Plot the penalized coefficients and the criterion against alpha."""

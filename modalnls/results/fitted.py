@@ -54,6 +54,8 @@ class Fitted(Estimates, ABC):
         Whether the optimality conditions hold.
     weights : array_like
         Each row's robustness weight, from 0 to 1.
+    row_scale : array_like
+        Each row's fitted standard deviation: `scale`, with the spread and the row's weight.
     outliers : array_like of bool
         The rows more than 3.5 robust scales, at their own spread, from the fit.
     fittedvalues, resid : array_like
@@ -80,6 +82,7 @@ class Fitted(Estimates, ABC):
         with np.errstate(all="ignore"):
             self.fittedvalues, self.resid = fit.fitted.copy(), record.data.y - fit.fitted
             self.weights, self.outliers = fit.weights.copy(), record.outliers.copy()
+            self.row_scale = fit.scale / fit.problem.precision
             self.objective = estimator.objective(fit)
 
     @classmethod
@@ -274,7 +277,7 @@ class Fitted(Estimates, ABC):
             getattr(self, name)
         self._forget_labels()
         self.model, self.record = self.model.without_data(), self.record.without_rows()
-        self.fittedvalues = self.resid = self.weights = np.zeros(0)
+        self.fittedvalues = self.resid = self.weights = self.row_scale = np.zeros(0)
         self.outliers = np.zeros(0, dtype=bool)
 
     def _require_data(self) -> None:
@@ -288,7 +291,8 @@ class ResultsWrapper(LikelihoodResultsWrapper):
     _wrap_attrs = {  # noqa: RUF012
         **dict.fromkeys(["params", "bse", "tvalues", "pvalues"], "columns"),
         **dict.fromkeys(["selected", "params_penalized"], "columns"),
-        **dict.fromkeys(["fittedvalues", "resid", "weights", "outliers", "index_values"], "rows"),
+        **dict.fromkeys(["fittedvalues", "resid", "weights", "outliers"], "rows"),
+        **dict.fromkeys(["row_scale", "index_values"], "rows"),
     }
 
     def save(self, path: str | PathLike[str]) -> None:

@@ -10,7 +10,7 @@ from modalnls.data.columns import as_numbers, holds_times
 from modalnls.estimators.base import TuningCurve
 from modalnls.estimators.scale import OUTLIER_CUTOFF
 from modalnls.exceptions import unknown
-from modalnls.postfit.prediction import error_variance, predict
+from modalnls.postfit.prediction import predict
 from modalnls.postfit.sensitivity import standardized_path
 
 if TYPE_CHECKING:
@@ -92,13 +92,10 @@ def plot_fit(results: "Fitted", x: str | None, alpha: float) -> "Figure":
         order = order[~results.outliers[order]] if not results.outliers.all() else order
         grid = across[order]
         bands = predict(results.record, None, None).summary_frame(alpha).iloc[order]
-        half = results.quantile(alpha) * np.sqrt(error_variance(results.record, grid))
-        # Rows with one fitted value differ in its precision, so the band shows the typical row's.
-        ratios = (bands["mean_se"] / half).rolling(len(grid) // 10 + 1, 1, center=True).median()
-        errors = ratios.to_numpy() * half * results.quantile(alpha)
-        bands = bands.assign(mean_ci_lower=grid - errors, mean_ci_upper=grid + errors)
-        half = np.hypot(half, errors)
-        bands = bands.assign(obs_ci_lower=grid - half, obs_ci_upper=grid + half)
+        # Rows with one fitted value differ in their intervals, so the band shows the typical row's.
+        widths = bands.filter(like="_ci_").sub(bands["mean"], axis=0)
+        typical = widths.rolling(len(grid) // 20 + 1, 1, center=True).median()
+        bands = bands.assign(**typical.add(bands["mean"], axis=0))
     else:
         across, up, grid, bands = _along(results, x, factors, alpha)
         label = data.response + (", other variables held fixed" if len(varying) > 1 else "")
@@ -126,7 +123,8 @@ def _along(
     results: "Fitted", x: str, factors: Any, alpha: float
 ) -> tuple[Floats, Floats, Floats, pd.DataFrame]:
     """Return the rows and the curve in x, with the others at their medians or commonest levels."""
-    table = results.model.dataset.variables
+    data = results.model.dataset
+    table = data.variables
     typical = {
         name: table[name].mode().iloc[0] if name in factors else np.median(as_numbers(table[name]))
         for name in table
@@ -136,10 +134,9 @@ def _along(
     grid = np.union1d(even, np.quantile(values, np.linspace(0, 1, 50)))
     new = pd.DataFrame({**typical, x: grid})
     bands = predict(results.record, new, results.typical_weight).summary_frame(alpha)
-    curve = predict(results.record, pd.DataFrame({**typical, x: values}), None).predicted
-    observed = error_variance(results.record, results.fittedvalues)
-    stretch = np.sqrt(error_variance(results.record, curve) / observed)
-    return values, curve + results.resid * stretch, grid, bands
+    held = predict(results.record, pd.DataFrame({**typical, x: values}), data.weights)
+    stretch = np.sqrt(held.var_resid / predict(results.record, None, None).var_resid)
+    return values, held.predicted + results.resid * stretch, grid, bands
 
 
 def _scatter(panel: Any, results: "Fitted", across: Floats, up: Floats) -> None:

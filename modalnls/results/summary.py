@@ -43,7 +43,7 @@ def parametric_report(results: "Results") -> Report:
     if form is not None:
         right.append(("RESET p-value:", f"{form.pvalue:.3f}"))
     notes = [*warning_notes(results), *_model_notes(results), *_selection_notes(results)]
-    notes += [*fit_notes(results), *_form_notes(results)]
+    notes += [*fit_notes(results), *_least_squares_notes(results), *_form_notes(results)]
     marks = {
         "at bound": results.record.fit.on_bound(),
         "one row": results.record.covariance.one_row,
@@ -182,12 +182,13 @@ def fit_notes(results: "Fitted") -> Iterator[str]:
     fit = results.record.fit
     if results.model.dataset.weights is not None:
         yield "Rows have precision weights; the scale is that of a row with weight 1."
-    if aside := int((~fit.kept).sum()):
-        yield f"{aside} rows far out in the columns would move the fit; they are given weight 0."
     if fit.spread is not None:
+        data = results.model.dataset
+        names = ["the fitted value" if j < 0 else data.columns[j] for j in fit.spread.sources]
         yield (
-            "The errors' spread varies with the fitted value, and the bandwidth follows it. "
-            "Scale and bandwidth are shown at the median fit."
+            f"The errors' spread varies with {listing(dict.fromkeys(names), 4)}, as "
+            f"{listing(fit.spread.describe(data.columns), 4).replace(', ', ' * ')}. The bandwidth "
+            "follows it; scale and bandwidth are those of the median row."
         )
     if cluster_effects(results.record).any():
         yield (
@@ -198,6 +199,20 @@ def fit_notes(results: "Fitted") -> Iterator[str]:
         yield "The two-way covariance was indefinite; its negative eigenvalues were set to zero."
     if not results.exact:
         yield from results.record.estimator.notes(fit)
+
+
+def _least_squares_notes(results: "Results") -> Iterator[str]:
+    if not results.record.estimator.rejects or results.exact or not results.converged:
+        return
+    table = results.compare_least_squares()
+    large = table["difference"].abs() > np.maximum(2 * results.bse, 0.2 * table["coef"].abs())
+    clear = large & (table["pvalue"] < _FORM_LEVEL / len(table)) & ~results.layout.intercepts
+    if len(rows := table[clear].nsmallest(3, "pvalue")):
+        pairs = (f"{name} {number(b)} for {number(a)}" for name, a, b, *_ in rows.itertuples())
+        yield (
+            f"Least squares, which estimates average effects, clearly differs: {listing(pairs)}. "
+            "See compare_least_squares()."
+        )
 
 
 def _form_notes(results: "Results") -> Iterator[str]:

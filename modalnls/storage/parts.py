@@ -11,6 +11,7 @@ import numpy as np
 from modalnls._typing import Floats
 from modalnls.core.losses import Modal, Squared
 from modalnls.core.penalties import MCP, SCAD, AdaptiveLasso, Bridge, Lasso, Penalty
+from modalnls.data.formula.design import MAX_COLUMNS
 from modalnls.estimators.least_squares import LeastSquares
 from modalnls.estimators.modal.estimator import ModalRegression
 from modalnls.estimators.modal.spread import Spread
@@ -57,7 +58,9 @@ PARTS = {
         VaryingCoefficients,
         "index_columns varying_columns centre spread:deviations masses anchor breaks",
     ),
-    "spread": Part(Spread, "offset exponent typical low high centre"),
+    "spread": Part(
+        Spread, "sources offsets terms coefficients typical low high constant", size=MAX_COLUMNS
+    ),
     "heteroskedastic": Part(Heteroskedastic, "order"),
     "classical": Part(Classical),
     "clusters": Part(Clusters, "codes use_correction", ndim=2),

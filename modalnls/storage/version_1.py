@@ -21,6 +21,19 @@ def upgrade(document: dict[str, Any]) -> dict[str, Any]:
         fit["cov type"] = {"kind": "classical"}
     else:
         fit["cov type"] = {"kind": "heteroskedastic", "order": int(name.removeprefix("HC"))}
+    if spread := fit["spread"]:
+        # It was exp(exponent * (level - centre)), in one feature of the fitted value.
+        feature = {
+            name: np.array([spread[name]], dtype=float) for name in ("typical", "low", "high")
+        }
+        fit["spread"] = feature | {
+            "kind": "spread",
+            "sources": np.array([-1]),
+            "offsets": np.array([spread["offset"]], dtype=float),
+            "terms": np.array([0]),
+            "coefficients": np.array([spread["exponent"]], dtype=float),
+            "constant": -spread["exponent"] * spread["centre"],
+        }
     blind = {"kind": "blind spots", "directions": nothing, "to_parameters": nothing}
     fit |= {
         "covariance": {**fit["covariance"], "blind": blind},

@@ -136,9 +136,11 @@ def test_a_mass_point_is_named():
     assert "mass point" in str(result.summary())
 
 
+@pytest.mark.filterwarnings("ignore::modalnls.SpreadWarning")
 def test_gravity_with_zero_flows():
     formula = "flow ~ log(distw) + log(gdp_o) + log(gdp_d)"
-    result = PenalizedModalNLS.from_formula(formula, load("gravity80"), g=expmodel).fit()
+    with pytest.warns(MassPointWarning, match="5% of its values equal 0"):
+        result = PenalizedModalNLS.from_formula(formula, load("gravity80"), g=expmodel).fit()
     assert result.converged
     assert -1.4 < result.params["log(distw)"] < -0.7
 

@@ -60,14 +60,7 @@ def test_a_level_of_zeros_is_named(survey, model):
     assert "C(year) = 3 is fitted exactly" in fit_with_a_level_of_zeros(survey, model)[1]
 
 
-COLLAPSES = pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="In about a third of the draws the modal fit's errors are near zero or missing.",
-)
-
-
-@pytest.mark.parametrize("model", [pytest.param(PenalizedModalNLS, marks=COLLAPSES), PenalizedNLS])
+@pytest.mark.parametrize("model", [PenalizedModalNLS, PenalizedNLS])
 def test_a_level_of_zeros_leaves_the_slopes_alone(model):
     slopes = []
     for seed in range(25 if model is PenalizedModalNLS else 5):

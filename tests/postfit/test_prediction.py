@@ -15,7 +15,7 @@ def test_prediction_intervals_follow_the_spread():
     data = pd.DataFrame({"x": rng.uniform(0, 3, 8000)})
     data["y"] = np.exp(data.x) * (1 + 0.1 * rng.normal(size=8000))
     train, new = data[:4000].copy(), data[4000:]
-    train.loc[:199, "y"] = 1000
+    train.loc[:199, "y"] += 1000
     bands = (
         PenalizedModalNLS.from_formula("y ~ x", train, g=expmodel)
         .fit()

@@ -114,11 +114,6 @@ def test_weighted_quantiles_split_the_rows():
     assert mostly(lambda rng: near(share_below(rng, quantile_weights="equal"), levels, 0.02), 7)
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="With row weights, the constraint that centres the intercepts moves a light level.",
-)
 def test_a_weighted_quantile_of_little_weight_splits_the_rows():
     weights = [1, 1, 1, 1, 1, 1, 1, 0.01, 1]
     shares = [share_below(generator(seed), quantile_weights=weights)[7] for seed in range(6)]

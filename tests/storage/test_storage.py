@@ -47,6 +47,7 @@ def assert_same(loaded, result, new):
     assert_allclose(*(fit.get_prediction(new).summary_frame() for fit in (loaded, result)))
 
 
+@pytest.mark.filterwarnings("ignore::modalnls.SpreadWarning")
 def test_a_fit_comes_back_whole(survey, tmp_path):
     for result in fits(survey):
         result.save(tmp_path / "fit")
@@ -242,7 +243,7 @@ def test_remove_data_forgets_the_labels_in_warnings(survey, trouble):
     result.remove_data()
     content = pickle.dumps(result)
     assert b"secret" not in content
-    assert "Warning: Some parameters" in str(pickle.loads(content).summary())
+    assert type(result.findings[0]).__doc__[:40] in str(pickle.loads(content).summary())
 
 
 def test_results_load_what_they_save(small, tmp_path):

@@ -9,12 +9,14 @@ from modalnls.core.objective import Objective, inflation
 from modalnls.core.problem import Problem
 from modalnls.core.rows import MANY_ROWS
 from modalnls.core.solver import Solution, solve
+from modalnls.estimators.base import Stage
 from modalnls.estimators.scale import residual_sizes
 
 #: The bandwidths tried, in scales. Under normal errors the ends are 94% and 99.5% efficient.
-MULTIPLES = 2 * 2 ** np.linspace(0, 1, 9)
-# Rows that a wider kernel draws from beyond the first distance to within the second are captured.
-_FAR, _NEAR = 4.0, 2.5
+NARROWEST = 2.0
+MULTIPLES = NARROWEST * 2 ** np.linspace(0, 1, 9)
+# However noisy the variance curve is, no more than this share of efficiency is given up.
+_MOST_SLACK = 0.05
 
 
 def corrected_residuals(
@@ -35,32 +37,21 @@ def relative_variance(residuals: Floats, bandwidths: Floats) -> Floats:
 
 
 def widen(
-    problem: Problem, first: Solution, scale: float, free: Indices, tolerance: float, slack: float
+    problem: Problem, first: Solution, residuals: Floats, scale: float, free: Indices, stage: Stage
 ) -> tuple[Modal, Solution]:
-    """From a fit at the narrowest bandwidth, go to the most efficient one that is still safe.
+    """From a fit at the narrowest bandwidth, go to the most efficient one.
 
-    A wider one is preferred if its variance is within `slack` / sqrt(n) of the least.
+    `residuals` are that fit's, studentized. A wider bandwidth is preferred if its variance is
+    within the stage's slack / sqrt(n) of the least.
     """
-    beta, narrowest = first.beta, Objective(problem, Modal(MULTIPLES[0] * scale))
-    residuals = corrected_residuals(narrowest, beta, free, first.fitted)
-    far = np.abs(residuals) > _FAR * scale
     if len(residuals) > 2 * MANY_ROWS:
-        residuals = np.sort(residuals)[
-            len(residuals) // MANY_ROWS // 2 :: len(residuals) // MANY_ROWS
-        ]
+        step = len(residuals) // MANY_ROWS
+        residuals = np.sort(residuals)[step // 2 :: step]
     curve = relative_variance(residuals, MULTIPLES * scale)
-    best = int(np.flatnonzero(curve <= curve.min() * (1 + slack / len(problem) ** 0.5))[-1])
-    allowed = max(2, 0.03 * len(problem))
-    for multiple in MULTIPLES[best::-1]:
-        loss = Modal(float(multiple * scale))
-        solution = solve(
-            Objective(problem, loss), beta, free, tolerance=tolerance, warm=True, after=first
-        )
-        if far.sum() <= allowed:
-            break
-        if (np.abs(problem.around(solution.fitted)[far]) < _NEAR * scale).sum() <= allowed:
-            break
-    return loss, solution
+    slack = min(stage.slack / len(problem) ** 0.5, _MOST_SLACK)
+    loss = Modal(float(MULTIPLES[curve <= curve.min() * (1 + slack)][-1] * scale))
+    objective, tolerance = Objective(problem, loss), stage.tolerance
+    return loss, solve(objective, first.beta, free, tolerance=tolerance, warm=True, after=first)
 
 
 def narrow(

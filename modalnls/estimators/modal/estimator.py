@@ -1,6 +1,7 @@
 """The modal estimator: a high-breakdown start, then the scale, the spread and the bandwidth."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,20 +11,16 @@ from modalnls.core.losses import Modal
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.solver import solve
-from modalnls.estimators.base import REJECTED, Estimator, Stage, Start, TuningCurve
-from modalnls.estimators.descent import search_rows
+from modalnls.estimators.base import REJECTED, ROUGH, Estimator, Stage, Start, TuningCurve
 from modalnls.estimators.modal import bandwidth as bandwidths
-from modalnls.estimators.modal.anchor import Anchor, iterate, narrowest
-from modalnls.estimators.modal.readmission import readmit, rescue_levels
-from modalnls.estimators.modal.spread import Spread, choose_spread, spread_varies
+from modalnls.estimators.modal.anchor import Anchor
+from modalnls.estimators.modal.search import Search
+from modalnls.estimators.modal.spread import Spread
+from modalnls.estimators.modal.spread_choice import choose_spread
 from modalnls.estimators.scale import robust_scale
-from modalnls.estimators.screen import Suspects, screen
-from modalnls.estimators.start import robust_start, rough_start
+from modalnls.estimators.screen import Suspects
 from modalnls.inference.checks import skewness
 
-# The spread is tested, and its form chosen, on this many rows; its exponent is then fitted on all.
-_SPREAD_ROWS = 5000
-_SPREAD_ROWS_PER_PARAMETER = 5
 # The estimate hardly depends on the scale, so this leaves it right to about nine digits.
 _ANCHOR_TOLERANCE = 1e-6
 
@@ -58,117 +55,51 @@ class ModalRegression(Estimator):
         return isinstance(self.bandwidth_rule, str)
 
     def pilot(self, problem: Problem, start: Start, free: Indices, stage: Stage) -> Fit:
-        if start.exact is not None:
-            nobody = Suspects(np.zeros(len(problem), dtype=bool), [])
-            anchor = Anchor(start.exact, reference=start.exact)
-            return self._tune(problem, ~nobody.rows, nobody, anchor, free, stage)
-        rows = search_rows(len(free))
-        suspects = start.suspects or screen(problem, len(free), rows)
-        inner = problem.subset(~suspects.rows).thinned(rows)
-        guesses = start.guesses(inner, free)
-        anchor = Anchor(rough_start(inner, guesses, free))
-        # Under one scale, a search would favour the rows with the least spread and fit them alone.
-        if spread := self._find_spread(inner, anchor.beta, free):
-            weighed = Anchor(anchor.beta, None, spread).weigh(inner)
-            anchor = Anchor(rough_start(weighed, [anchor.beta, *guesses], free), None, spread)
-            anchor = replace(anchor, spread=self._find_spread(inner, anchor.beta, free) or spread)
-        beta = robust_start(anchor.weigh(inner), anchor.beta, free)
-        anchor = replace(anchor, beta=beta, reference=anchor.beta)
-        anchor = self._settle(inner, anchor, free, 0.1)
-        kept, anchor = self._gather(problem, start, ~suspects.rows, suspects, anchor, free)
-        return self._tune(problem, kept, suspects, anchor, free, stage)
+        return self._tune(*Search.of(problem, start, len(free)).run(free, self._with_spread), stage)
 
     def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, stage: Stage) -> Fit:
         assert isinstance(fit, ModalFit) and fit.suspects is not None
-        problem, kept = fit.problem.with_spread(None), fit.kept
-        anchor = Anchor(beta, fit.scale, fit.spread, fit.beta, fit.solution)
-        if start.exact is None:
-            kept, anchor = self._gather(problem, start, kept, fit.suspects, anchor, free)
-        return self._tune(problem, kept, fit.suspects, anchor, free, stage)
+        search, used = Search(fit.problem.with_spread(None), start, fit.suspects), fit.used
+        anchor = Anchor(used, free, beta, used.fitted(beta), fit.scale, fit.spread, fit.solution)
+        return self._tune(search, *search.gather(fit.kept, anchor), stage)
 
-    def _gather(
-        self,
-        problem: Problem,
-        start: Start,
-        kept: Mask,
-        suspects: Suspects,
-        anchor: Anchor,
-        free: Indices,
-    ) -> tuple[Mask, Anchor]:
-        """Bring rows back in rounds, so that the fit can work its way out along a long tail."""
-        for _ in range(8):
-            assert anchor.scale is not None
-            weighed = anchor.weigh(problem)
-            beta = rescue_levels(
-                weighed, start.factor_levels, kept, anchor.beta, anchor.scale, free
-            )
-            welcome, beta = readmit(weighed, kept, suspects, replace(anchor, beta=beta), free)
-            grew = (welcome & ~kept).any()
-            kept, anchor = welcome, replace(anchor, beta=beta)
-            if not grew or kept.all():
-                break
-            anchor = self._settle(problem.subset(kept), anchor, free, 0.1)
-        return kept, anchor
-
-    def _settle(self, problem: Problem, anchor: Anchor, free: Indices, tolerance: float) -> Anchor:
-        """Test the spread, then iterate the fit, its scale and its spread to their joint limit."""
-        if anchor.scale is None or anchor.spread is None:
-            anchor = iterate(problem, anchor, free, tolerance)
-        pooled = anchor.scale if anchor.spread is None else None
-        spread = self._find_spread(problem, anchor.beta, free, pooled)
-        if spread is None and anchor.spread is None:
-            return anchor
-        return iterate(problem, replace(anchor, scale=None, spread=spread), free, tolerance)
-
-    def _find_spread(
-        self, problem: Problem, beta: Floats, free: Indices, scale: float | None = None
-    ) -> Spread | None:
+    def _with_spread(self, anchor: Anchor, factors: Sequence[Indices] | None = None) -> Anchor:
         if self.spread_rule == "constant" or not isinstance(self.bandwidth_rule, str):
-            return None
-        problem = problem.thinned(_SPREAD_ROWS)
-        fitted = problem.fitted(beta)
-        residuals = problem.around(fitted)
-        scale = scale or robust_scale(problem.rows, residuals, len(free), tolerance=0.01)
-        if scale <= problem.rows.resolution:
-            return None
-        if self.spread_rule == "auto" and not (
-            len(problem) >= _SPREAD_ROWS_PER_PARAMETER * len(free)
-            and spread_varies(fitted, residuals, scale)
-            # Rows with leverage have small residuals whatever their spread.
-            and spread_varies(
-                fitted,
-                bandwidths.corrected_residuals(narrowest(problem, scale), beta, free, fitted),
-                scale,
-            )
-        ):
-            return None
-        return choose_spread(problem, fitted, len(free))
+            return anchor
+        return choose_spread(anchor, factors, self.spread_rule == "varying")
 
-    def _tune(
-        self,
-        problem: Problem,
-        kept: Mask,
-        suspects: Suspects,
-        anchor: Anchor,
-        free: Indices,
-        stage: Stage,
-    ) -> Fit:
-        tolerance, used = stage.tolerance, problem.subset(kept)
-        if isinstance(self.bandwidth_rule, str):
-            anchor = self._settle(used, anchor, free, max(tolerance, _ANCHOR_TOLERANCE))
-            assert anchor.scale is not None and anchor.solution is not None
-            if anchor.spread is not None:
-                problem = anchor.weigh(problem)
-                used = problem.subset(kept)
-            scale, first = anchor.scale, anchor.solution
-            if self.bandwidth_rule == "mode":
-                loss, solution = bandwidths.narrow(used, anchor.beta, scale, free, tolerance)
-            else:
-                loss, solution = bandwidths.widen(used, first, scale, free, tolerance, stage.slack)
-        else:
-            loss = Modal(self.bandwidth_rule)
+    def _tune(self, search: Search, kept: Mask, anchor: Anchor, stage: Stage) -> Fit:
+        problem, suspects, tolerance, free = (
+            search.problem,
+            search.suspects,
+            stage.tolerance,
+            anchor.free,
+        )
+        if not isinstance(self.bandwidth_rule, str):
+            used, loss = anchor.problem, Modal(self.bandwidth_rule)
             solution = solve(Objective(used, loss), anchor.beta, free, tolerance=tolerance)
             scale = robust_scale(used.rows, used.around(solution.fitted), len(free))
+            return ModalFit(problem, kept, loss, free, solution, scale, None, suspects)
+        accuracy = max(tolerance, _ANCHOR_TOLERANCE)
+        settled = anchor.settled(accuracy)
+        # A rough fit may lack terms, whose effects would pass for a spread along their columns.
+        anchor = self._with_spread(settled, None if stage is ROUGH else search.start.factors)
+        if anchor is not settled:
+            # Under another spread, other rows may be explained.
+            kept, anchor = search.gather(kept, anchor)
+            anchor = anchor.settled(accuracy)
+        used, scale = anchor.problem, anchor.scale
+        if anchor.spread is not None:
+            spread = anchor.on(problem).problem.spread
+            assert spread is not None
+            spread[kept] = used.spread
+            problem = problem.with_spread(spread)
+        if self.bandwidth_rule == "mode":
+            loss, solution = bandwidths.narrow(used, anchor.beta, scale, free, tolerance)
+        else:
+            assert anchor.solution is not None
+            residuals = anchor.studentized.residuals
+            loss, solution = bandwidths.widen(used, anchor.solution, residuals, scale, free, stage)
         return ModalFit(problem, kept, loss, free, solution, scale, anchor.spread, suspects)
 
     def bandwidth(self, fit: Fit) -> float:

@@ -1,139 +1,168 @@
-"""Errors whose spread follows the fitted level: detecting it, and modelling it."""
+"""The relative spread v of each row's error: log v is linear in features of the fit and columns."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
-from scipy import special, stats
 
-from modalnls._typing import Floats
+from modalnls._typing import Floats, Indices
 from modalnls.core.algebra import median
-from modalnls.core.problem import Problem
-from modalnls.estimators.scale import inlier_share, robust_scale
+from modalnls.core.mstep import m_step
+from modalnls.core.rows import Rows
+from modalnls.estimators.scale import scale_scores
 
-_SIGNIFICANCE = 0.001
-_TEST_CUTOFF = 5.0
-# The relation is not extrapolated to this share of rows at an end, where it is least known.
+#: In `Spread.sources`, this stands for the fitted value.
+FIT = -1
+# A feature is not followed into this share of the rows at an end, where it is least known.
 _TAIL = 0.01
-# A form other than the plain power must be better by this much log-likelihood.
-_PREFERENCE = 2.0
+# A power stays sound for large values, up to this many e-folds beyond the data.
+_POWER_REACH = 5.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Spread:
-    """The relative spread v = exp(exponent * (level - centre)), with the level kept in a range.
+    """log v = constant + coefficients @ features. Each array has an entry for each feature.
 
-    The level is log(|fit| + offset), which makes v a power of the fit; or, where `offset` is None,
-    the fit itself. The offset is in units of `typical`, the median |fit|.
+    A feature is its source x, or log(|x| + offset * typical), kept between `low` and `high`.
+
+    Attributes
+    ----------
+    sources : ndarray
+        A column of X, or `FIT`.
+    offsets : ndarray
+        NaN for the source itself.
+    terms : ndarray
+        Numbers the features that enter together, as a factor's columns do.
+    typical : ndarray
+        The median |x|, where there is an offset.
     """
 
-    offset: float | None
-    exponent: float = 0.0
-    typical: float = 1.0
-    low: float = -np.inf
-    high: float = np.inf
-    centre: float = 0.0
+    sources: Indices
+    offsets: Floats
+    terms: Indices
+    coefficients: Floats
+    typical: Floats
+    low: Floats
+    high: Floats
+    constant: float = 0.0
 
-    def level(self, fitted: Floats) -> Floats:
-        """Return the centred level of each fitted value."""
-        raw = fitted
-        if self.offset is not None:
-            raw = np.log(np.abs(fitted) + self.offset * self.typical)
-        return np.fmin(np.fmax(raw, self.low), self.high) - self.centre
+    @classmethod
+    def of(cls, features: Sequence[tuple[int, float, int]]) -> "Spread":
+        """Take each feature's source, offset and term. They have no effect yet, and no range."""
+        sources, offsets, terms = np.array(features, dtype=float).reshape(-1, 3).T
+        zeros, far = np.zeros(len(sources)), np.full(len(sources), np.inf)
+        return cls(sources.astype(int), offsets, terms.astype(int), zeros, zeros, -far, far)
 
-    def relative(self, fitted: Floats) -> Floats:
+    def take(self, chosen: np.ndarray) -> "Spread":
+        """Keep these features."""
+        return replace(self, **{name: values[chosen] for name, values in self._arrays.items()})
+
+    def joined(self, other: "Spread") -> "Spread":
+        """Add another spread's features."""
+        return replace(self, **{k: np.r_[v, other._arrays[k]] for k, v in self._arrays.items()})
+
+    @property
+    def _arrays(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "constant"}
+
+    def raw(self, X: Floats, fitted: Floats) -> Floats:
+        """Return each feature's source, with a row for each feature."""
+        return np.where((self.sources == FIT)[:, None], fitted, X.T[self.sources])
+
+    def features(self, raw: Floats) -> Floats:
+        """Transform the sources."""
+        values, power = raw.copy(), ~np.isnan(self.offsets)
+        values[power] = np.log(np.abs(raw[power]) + (self.offsets * self.typical)[power, None])
+        return np.fmin(np.fmax(values, self.low[:, None]), self.high[:, None])
+
+    def placed(self, raw: Floats) -> "Spread":
+        """Set the features' ranges from these sources."""
+        n, far = raw.shape[1], np.full(len(raw), np.inf)
+        typical, offset = np.ones(len(raw)), self.offsets > 0
+        typical[offset] = np.partition(np.abs(raw[offset]), n // 2, axis=1)[:, n // 2]
+        bare = replace(self, typical=typical, low=-far, high=far)
+        values, cut = np.sort(bare.features(raw), axis=1), int(_TAIL * n) + 1
+        low, tenth, middle, high = values[:, [cut, n // 10, n // 2, -1 - cut]].T
+        # A group of zeros is fitted ever closer to zero, and must not take the range with it.
+        power = ~np.isnan(self.offsets)
+        low = np.where(
+            power & (self.sources == FIT), np.fmax(low, tenth - 1.5 * (middle - tenth)), low
+        )
+        return replace(bare, low=low, high=high + _POWER_REACH * power)
+
+    def centred(self, raw: Floats) -> "Spread":
+        """Make v 1 in the median row."""
+        return replace(self, constant=-median(self.coefficients @ self.features(raw)))
+
+    def relative(self, X: Floats, fitted: Floats) -> Floats:
         """Return v."""
-        return np.asarray(np.exp(np.clip(self.exponent * self.level(fitted), -100, 100)))
+        logs = self.constant + self.coefficients @ self.features(self.raw(X, fitted))
+        return np.asarray(np.exp(np.clip(logs, -100, 100)))
+
+    def raw_of(self, rows: Rows, fitted: Floats) -> Floats:
+        """Return `raw` for these rows, without gathering all their columns."""
+        parts = [self.raw(X, fitted[span]) for span, X in rows.blocks()]
+        return parts[0] if len(parts) == 1 else np.hstack(parts)
+
+    def on(self, rows: Rows, fitted: Floats) -> Floats:
+        """Return v for these rows."""
+        return np.concatenate([self.relative(X, fitted[span]) for span, X in rows.blocks()])
 
     def log_slope(self, fitted: Floats) -> Floats:
         """Return the derivative of log v by the fitted value."""
-        level = self.level(fitted)
-        inside = (level > self.low - self.centre) & (level < self.high - self.centre)
-        if self.offset is None:
-            return np.where(inside, self.exponent, 0.0)
-        size = np.abs(fitted) + self.offset * self.typical
-        return np.where(inside, self.exponent * np.sign(fitted) / size, 0.0)
+        own = self.take(self.sources == FIT)
+        values = own.features(np.tile(fitted, (len(own.sources), 1)))
+        inside = (values > own.low[:, None]) & (values < own.high[:, None])
+        slopes = np.where(np.isnan(own.offsets)[:, None], 1.0, np.sign(fitted) * np.exp(-values))
+        return np.asarray(own.coefficients @ (inside * slopes))
 
-    def placed(self, fitted: Floats) -> "Spread":
-        """Set the range and centre from these fitted values."""
-        bare = Spread(self.offset, self.exponent, median(np.abs(fitted)))
-        level = bare.level(fitted)
-        level = np.sort(level[np.isfinite(level)])
-        if not len(level):
-            return bare
-        cut = int(_TAIL * len(level)) + 1 if len(level) > 4 else 0
-        # A power stays sound for large values, but not too far beyond the data.
-        high = level[-1 - cut] + (0.0 if self.offset is None else 5.0)
-        tenth, centre = level[len(level) // 10], level[len(level) // 2]
-        # A group of zeros is fitted ever closer to zero, and must not take the range with it.
-        low = level[cut] if self.offset is None else max(level[cut], tenth - 1.5 * (centre - tenth))
-        return replace(bare, low=low, high=high, centre=centre)
+    def estimated(
+        self, raw: Floats, residuals: Floats, df: Floats, scale: float, tolerance: float
+    ) -> tuple["Spread", float]:
+        """Solve the scale's equation along each feature; return the spread and the scale.
+
+        `residuals` are studentized but not divided by v, and each counts as `df` of a row.
+        """
+        spread = self.placed(raw)
+        features = spread.features(raw)
+        centres = features.mean(axis=1)
+        design = np.vstack([features - centres[:, None], np.ones(len(df))])
+        estimate = np.r_[
+            self.coefficients, np.log(scale) + self.constant + self.coefficients @ centres
+        ]
+        # A plain power runs from constant to proportional errors.
+        plain = np.r_[(self.sources == FIT) & (self.offsets == 0), False]
+        bounds = (
+            (np.where(plain, 0.0, -np.inf), np.where(plain, 1.0, np.inf)) if plain.any() else None
+        )
+        for _ in range(40):
+            share, scores, slopes = scale_scores((residuals * np.exp(-estimate @ design)) ** 2)
+            bend = df * np.maximum(slopes, 0.7 * share)
+            step = m_step(
+                (design * bend) @ design.T, design @ (df * scores), estimate, bounds, None
+            )
+            step -= estimate
+            size = np.abs(step @ design).max()
+            estimate += step / max(size, 1.0)
+            if not size > tolerance:
+                break
+        middle, coefficients = median(estimate @ design), estimate[:-1]
+        constant = estimate[-1] - middle - coefficients @ centres
+        return replace(spread, coefficients=coefficients, constant=constant), float(np.exp(middle))
+
+    def describe(self, columns: Sequence[str]) -> list[str]:
+        """Write each feature's factor in v, with the columns' names."""
+        texts = []
+        for source, offset, slope, typical in zip(
+            self.sources, self.offsets, self.coefficients, self.typical, strict=True
+        ):
+            name = "fit" if source == FIT else columns[source]
+            base = f"(|{name}| + {offset * typical:.3g})" if offset else f"|{name}|"
+            texts.append(
+                f"exp({slope:.3g} * {name})" if np.isnan(offset) else f"{base}^{slope:.2f}"
+            )
+        return texts
 
     def __str__(self) -> str:
-        if self.offset is None:
-            return f"exp({self.exponent:.3g} * fit)"
-        base = f"(|fit| + {self.offset * self.typical:.3g})" if self.offset else "|fit|"
-        return f"{base}^{self.exponent:.2f}"
-
-
-def spread_varies(fitted: Floats, residuals: Floats, scale: float) -> bool:
-    """Test for rank correlation between |r| and the fit, or its size if it changes sign."""
-    near = np.abs(residuals) < _TEST_CUTOFF * scale
-    fitted, sizes = fitted[near], np.abs(residuals[near])
-    if len(fitted) < 4:
-        return False
-    ranks = stats.rankdata([sizes, fitted] + [np.abs(fitted)] * (not _one_sign(fitted)), axis=1)
-    z = np.nan_to_num(np.corrcoef(ranks)[0, 1:]) * np.sqrt(len(fitted) - 1)
-    return bool(2 * special.ndtr(-np.abs(z).max()) < _SIGNIFICANCE)
-
-
-def _one_sign(fitted: Floats) -> bool:
-    return bool(fitted.min() > 0 or fitted.max() < 0)
-
-
-def choose_spread(problem: Problem, fitted: Floats, parameters: int) -> Spread | None:
-    """Fit each form to these residuals, and return the one that leaves them most alike."""
-    finite = fitted[np.isfinite(fitted)]
-    if not np.ptp(finite) > 1e-9 * np.abs(finite).max():
-        return None
-    residuals = np.nan_to_num((problem.rows.y - fitted) * problem.precision, nan=np.inf)
-    best, least = None, np.inf
-    # Over a narrow range a power is an exponential with an exponent that nobody could read.
-    wide = _one_sign(finite) and np.abs(finite).max() > 1.5 * np.abs(finite).min()
-    for offset in (0.0, None, 1.0, 0.2) if wide else (None, 1.0, 0.2):
-        spread, scale = Spread(offset).placed(fitted), None
-        for _ in range(30):
-            previous = spread
-            scale = robust_scale(
-                problem.rows, residuals / spread.relative(fitted), parameters, scale, 1e-3
-            )
-            spread = update_spread(spread, fitted, residuals, scale)
-            if change(previous, spread, fitted) < 1e-3:
-                break
-        relative = spread.relative(fitted) * (scale or 1.0)
-        # The likelihood of a t distribution, which a few outliers cannot sway.
-        misfit = np.log(relative) + 2.5 * np.log1p(np.minimum((residuals / relative) ** 2, 50) / 4)
-        if misfit.sum() < least - _PREFERENCE or best is None:
-            best, least = spread, misfit.sum()
-    return best
-
-
-def update_spread(spread: Spread, fitted: Floats, residuals: Floats, scale: float) -> Spread:
-    """Take a Newton step on the exponent, so that |r| / v no longer follows the level."""
-    spread = spread.placed(fitted)
-    squares = np.minimum((residuals / (scale * spread.relative(fitted))) ** 2, 400.0)
-    share = inlier_share(squares / 2)
-    weight = np.exp(-squares / 4)
-    level = spread.level(fitted)
-    level = level - share @ level / share.sum()
-    moment = share @ level**2
-    if not moment > 0:
-        return spread
-    slope = max((share * weight) @ squares / share.sum() / 2, 0.2)
-    step = -(share * level) @ weight / (slope * moment)
-    limit = 0.5 * np.sqrt(share.sum() / moment)
-    return replace(spread, exponent=spread.exponent + float(np.clip(step, -limit, limit)))
-
-
-def change(before: Spread, after: Spread, fitted: Floats) -> float:
-    """How far a step moved the typical row's log v."""
-    return abs(after.exponent - before.exponent) * float(np.abs(after.level(fitted)).mean())
+        return self.describe([])[0] if (self.sources == FIT).all() else "varies"

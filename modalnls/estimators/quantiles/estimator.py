@@ -12,12 +12,12 @@ from modalnls.core.losses import LossTerms, ResidualLoss
 from modalnls.core.mstep import Shrinkage
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
-from modalnls.core.solver import Solution, solve
+from modalnls.core.solver import Solution, is_on_plateau, solve
 from modalnls.estimators.base import Estimator, Stage, Start
-from modalnls.estimators.descent import search_rows
+from modalnls.estimators.modal.search import Search
+from modalnls.estimators.modal.spread_choice import choose_spread
 from modalnls.estimators.quantiles.vertex import CheckProblem
 from modalnls.estimators.scale import OUTLIER_CUTOFF, robust_scale
-from modalnls.estimators.start import rough_start
 
 # Silverman's rule, 0.9 n**(-1/5) standard deviations, as the scale of a logistic kernel.
 _SMOOTHING = 0.5
@@ -125,17 +125,16 @@ class CompositeQuantiles(Estimator):
     weights: tuple[float, ...] | None
     adds_constant: bool = False
 
-    drawn_to_mass_point = True
+    may_exclude = drawn_to_mass_point = True
 
     def pilot(self, problem: Problem, start: Start, free: Indices, stage: Stage) -> Fit:
-        beta = start.exact
-        if beta is None:
-            few = problem.thinned(search_rows(len(free)))
-            beta = rough_start(few, start.guesses(few, free), free)
-        return self._tune(problem, problem.clip(beta), free, stage.tolerance)
+        # The check loss resists outliers in y alone, so the modal search screens the columns.
+        with_spread = partial(choose_spread, factors=None, forced=False)
+        _, kept, anchor = Search.of(problem, start, len(free)).run(free, with_spread)
+        return self._tune(problem, kept, problem.clip(anchor.beta), free, stage.tolerance)
 
     def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, stage: Stage) -> Fit:
-        return self._tune(fit.problem, beta, free, stage.tolerance)
+        return self._tune(fit.problem, fit.kept, beta, free, stage.tolerance)
 
     def outliers(self, fit: Fit) -> Mask:
         return np.abs(fit.residuals - composite_loss(fit).centre) > OUTLIER_CUTOFF * fit.scale
@@ -143,8 +142,11 @@ class CompositeQuantiles(Estimator):
     def facts(self, fit: Fit) -> list[tuple[str, float | str]]:
         return [("Quantile:", f"{self.quantiles[0]:g}")] if len(self.quantiles) == 1 else []
 
-    def _tune(self, problem: Problem, beta: Floats, free: Indices, tolerance: float) -> Fit:
+    def _tune(
+        self, whole: Problem, kept: Mask, beta: Floats, free: Indices, tolerance: float
+    ) -> Fit:
         """Settle the fit under fixed weights first, so that the optimal ones cannot chase it."""
+        problem = whole.subset(kept)
         weights = np.array(self.weights or [1.0] * len(self.quantiles))
         descend = partial(
             solve, free=free, tolerance=max(tolerance, 1e-6), max_iterations=200, warm=True
@@ -158,7 +160,7 @@ class CompositeQuantiles(Estimator):
         if self.weights is None and len(weights) > 1:
             loss = self._loss(problem, beta, free, None)
             solution = descend(Objective(problem, loss), beta)
-        return Fit(problem, np.ones(len(problem), dtype=bool), loss, free, solution, loss.scale)
+        return Fit(whole, kept, loss, free, solution, loss.scale)
 
     def _loss(
         self, problem: Problem, beta: Floats, free: Indices, weights: Floats | None
@@ -191,9 +193,9 @@ class CompositeQuantiles(Estimator):
             return fit
         loss = composite_loss(fit)
         # Where n times a level is whole, a range of intercepts ties; this picks its lower end.
-        quantiles = loss.quantiles - 1e-4 * np.minimum(loss.quantiles, 1 / len(fit.problem))
+        quantiles = loss.quantiles - 1e-4 * np.minimum(loss.quantiles, 1 / len(fit.used))
         problem = CheckProblem(
-            fit.problem,
+            fit.used,
             fit.free,
             quantiles,
             loss.unit * loss.weights,
@@ -202,6 +204,18 @@ class CompositeQuantiles(Estimator):
             shrinkage,
         )
         beta, offsets, converged = problem.solve(fit.beta, loss.offsets)
+        if converged and fit.problem.g.has_local_optima:
+            converged = not is_on_plateau(
+                fit.used, beta, fit.free[(beta[fit.free] != 0) | (shrinkage is None)]
+            )
+        if np.ptp(fit.used.precision) > 0:
+            # Under weights g's constant cannot take up the offsets' centre, so holding that at zero
+            # would displace the levels that count least.
+            offsets = (
+                np.quantile(fit.used.residuals(beta), loss.quantiles)
+                if len(offsets) > 1
+                else offsets
+            )
         loss = replace(loss, offsets=offsets)
-        expansion = Objective(fit.problem, loss).expand(beta, fit.free)
+        expansion = Objective(fit.used, loss).expand(beta, fit.free)
         return replace(fit, loss=loss, solution=Solution(expansion, converged))

@@ -123,7 +123,7 @@ class IndexProcedure(Procedure):
         """Search for the direction, fit and select, and search harder if the result is doubtful."""
         problem, structure, given = self.problem, self.structure, self.options.start_params
         columns = len(structure.index_columns) + len(structure.varying_columns)
-        suspects = screen(problem, columns, search_rows(columns))
+        suspects = screen(problem, columns, search_rows(columns), self.start.factor_levels)
         trusted = problem.subset(~suspects.rows).thinned(2 * search_rows(columns))
         search = _Search(trusted, structure, self.options.knots)
         screened, scan = replace(self, start=replace(self.start, suspects=suspects)), search.scan

@@ -98,6 +98,7 @@ def test_the_scale_ignores_outliers():
     assert mostly(lambda rng: near(robustness.vertical(rng, 0.4, n=4000).fit().scale, 1, 0.05))
 
 
+@pytest.mark.filterwarnings("ignore::modalnls.MassPointWarning")
 def test_a_spread_over_many_orders_of_magnitude():
     def error(rng):
         X = np.column_stack([np.ones(3000), rng.normal(0, 2, (3000, 2)), rng.random(3000) < 0.02])

@@ -1,0 +1,43 @@
+"""The values that a nonlinear parameter may plausibly take, judged from the data."""
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices
+from modalnls.core.problem import Problem
+
+SEED = 20140701
+# Formulas are mostly written so that their parameters are positive.
+_NEGATIVE_SHARE = 0.25
+
+
+def plausible(
+    problem: Problem, hint: Floats, moved: Indices, count: int, random: np.random.Generator
+) -> Floats:
+    """Return `count` copies of `hint`, with the entries at `moved` drawn within the bounds.
+
+    A parameter's role is unknown, so each draw takes it for a place along a column, a width, a
+    rate, a pure number, a level of the response, or the hint at another order of magnitude.
+    """
+    X, shape = np.sort(problem.rows.columns(), axis=0), (count, len(moved))
+    varying = X[-1] > X[0]
+    X = X[:, varying] if varying.any() else np.array([[0.0], [1.0]])
+    row, column = random.integers(len(X) - 1, size=shape), random.integers(X.shape[1], size=shape)
+    share, size, other = random.random((3, *shape))
+    place = X[row, column] + share * (X[row + 1, column] - X[row, column])
+    span, decades = (X[-1] - X[0])[column], 2 * size - 1
+    # Half the widths are sizes of x itself, which serves columns that cover many decades.
+    width = np.where((other < 0.5) | (place == 0), span * 10 ** (1.5 * decades - 0.7), abs(place))
+    level = np.abs(problem.rows.y).max() * 10 ** (decades - 0.5)
+    near = np.where(hint[moved] == 0, 1.0, hint[moved]) * 10 ** (6 * decades * other**2)
+    roles = [place, place, width, 1 / width, 1 / width, 10**decades, level, near, near]
+    role = random.integers(len(roles), size=shape)
+    values = np.choose(role, roles)
+    values[(random.random(shape) < _NEGATIVE_SHARE) & (values != place)] *= -1
+    if problem.bounds is not None:
+        lower, upper = (bound[moved] for bound in problem.bounds)
+        inside = np.where(values < lower, lower + abs(values), upper - abs(values))
+        inside = np.where(np.isfinite(upper - lower), lower + share * (upper - lower), inside)
+        values = np.where((values < lower) | (values > upper), inside, values)
+    points = np.tile(hint, (count, 1))
+    points[:, moved] = values
+    return points

@@ -1,0 +1,251 @@
+"""Who was rejected or given little weight, and what the estimate would be with them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special, stats
+
+from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.fit import Fit
+from modalnls.core.losses import Squared
+from modalnls.core.problem import Problem
+from modalnls.estimators.base import REJECTED
+from modalnls.exceptions import (
+    ModalNLSWarning,
+    RejectedGroupWarning,
+    RejectionWarning,
+    SpreadWarning,
+    listing,
+)
+from modalnls.inference.checks import weighting_test
+from modalnls.inference.covariances import CovarianceType
+from modalnls.inference.equations import Equations
+from modalnls.inference.sandwich import inverse_bread
+from modalnls.postfit.record import Record
+from modalnls.postfit.reported import Reported
+from modalnls.selection.criterion import dispersion
+from modalnls.selection.scores import PartialScores
+
+# Rejected rows are many from this share, if it is clearly above that of ordinary gross errors.
+_MANY, _ORDINARY = 0.2, 0.12
+# A group describes the rejected rows if it holds this share of them, this share of it is rejected,
+# and scattered outliers would do that with less than this probability.
+_TELLING, _LEVEL = 0.2, 0.005
+# It matters if its rows would move an estimate by this many standard errors.
+_MATERIAL = 2.0
+# Ranges are looked for on this many rows, between this many quantiles of the rejected ones.
+_SCANNED_ROWS, _ENDS = 4000, 12
+# A level with a parameter of its own always keeps a row or two, wherever they happen to lie.
+_WHOLLY = 0.8
+# A row with this prediction variance, in error variances, would have a leverage of 3/4.
+_DECISIVE = 3.0
+# The spread's weights are tested, at this level, once it differs this many times between rows.
+_WEIGHTING_LEVEL, _UNEVEN = 0.02, 4.0
+# Smaller clusters are often all outliers by chance.
+_SMALLEST_CLUSTER = 5
+
+
+class Group(NamedTuple):
+    """Some rows by name, with the chance that scattered outliers would gather in any such group."""
+
+    chance: float
+    name: str
+    rows: Mask
+
+
+def rejection_findings(record: Record) -> Iterator[ModalNLSWarning]:
+    """Name the rejected rows if they are many, form a group, or would overturn the fit."""
+    fit, n = record.fit, len(record.outliers)
+    rejected = ~fit.kept | (record.outliers & record.estimator.rejects)
+    count = int(rejected.sum())
+    if lost := _lost_groups(record):
+        rows = np.any([group.rows for group in lost], axis=0)
+        yield RejectedGroupWarning(
+            f"The group with {listing(group.name for group in lost)} is rejected: all or nearly "
+            "all of its rows are outliers, so the fit says little about it. "
+            f"{_with_rows(record, rows)}"
+        )
+    elif count > 2 and (group := _describing_group(record, rejected)):
+        inside = rejected & group.rows
+        yield RejectionWarning(
+            f"The fit rejects {inside.sum()} of the {group.rows.sum()} rows with {group.name}, and "
+            f"{count - inside.sum()} of the other {n - group.rows.sum()}. They may be a part of "
+            f"the data that the model misses, and no errors. {_with_rows(record, inside)}"
+        )
+    elif count > _MANY * n and special.bdtrc(count - 1, n, _ORDINARY) < 0.02:
+        yield RejectionWarning(
+            f"The fit rejects {count} of the {n} rows, so it describes only the others. "
+            f"{_with_rows(record, rejected)}"
+        )
+    elif count and len(aside := np.flatnonzero(far := _far_out(fit, rejected))):
+        rows = listing([*map(record.data.rows.describe, aside[:8]), *aside[8:]])
+        yield RejectionWarning(
+            f"The fit gives no weight to {rows}: far out in the columns, and at odds with the "
+            f"other rows. {_with_rows(record, far)}"
+        )
+
+
+def spread_findings(record: Record) -> Iterator[ModalNLSWarning]:
+    """Say so if the estimates depend on the spread's weights, as they would not if g were right."""
+    fit, free, kind = record.fit, record.covariance.estimated, record.options.cov_type
+    if fit.problem.spread is None or not fit.solution.converged:
+        return
+    low, high = np.quantile(fit.problem.spread, [0.05, 0.95])
+    if high > _UNEVEN * low and weighting_test(fit, free, kind) < _WEIGHTING_LEVEL:
+        even = _least_squares(fit, fit.problem.with_spread(None).weighted(fit.weights))
+        if (found := _moves_to(record, even))[1].max() > _MATERIAL:
+            yield SpreadWarning(
+                "The estimates depend on how the rows are weighed, so g misses the data's shape "
+                f"somewhere. The errors' spread differs {high / low:.0f}-fold, and the fit follows "
+                f"the rows where it is small. With a constant spread, {_changes(record, *found)}."
+            )
+
+
+def _far_out(fit: Fit, rejected: Mask) -> Mask:
+    """Mark the rejected rows that the screen held out, or that least squares would pass through."""
+    return ~fit.kept | (rejected & (fit.prediction_variance() > _DECISIVE))
+
+
+def _lost_groups(record: Record) -> list[Group]:
+    """List the levels and clusters that have no say."""
+    if not record.estimator.rejects:
+        return []
+    rejected, kind = (record.fit.weights < REJECTED) | record.outliers, record.options.cov_type
+    lost = [
+        Group(0.0, name, _mask(rows, len(rejected)))
+        for name, rows in record.data.levels.items()
+        if rejected[rows].mean() >= _WHOLLY
+    ]
+    for way, codes in enumerate(kind.groupings):
+        gone = (np.bincount(codes, ~rejected) == 0) & (np.bincount(codes) >= _SMALLEST_CLUSTER)
+        lost += [
+            Group(0.0, kind.describe(way, c), codes == c) for c in np.flatnonzero(gone).tolist()
+        ]
+    return lost
+
+
+def _mask(rows: Indices, n: int) -> Mask:
+    return np.bincount(rows, minlength=n) > 0
+
+
+def _describing_group(record: Record, rejected: Mask) -> Group | None:
+    groups = [*_best_level(record, rejected), *_best_range(record, rejected)]
+    best = min(groups, key=lambda group: group.chance, default=None)
+    if best is None or best.chance > _LEVEL:
+        return None
+    return best if not _moves(record, rejected & best.rows)[1].max() < _MATERIAL else None
+
+
+def _concentration(inside: Floats, sizes: Floats, count: int, n: int) -> Floats:
+    """Kulldorff's likelihood ratio for groups of these sizes; 0 unless a group is telling."""
+    cells = (inside, sizes), (count - inside, n - sizes)
+    ratio = sum(special.xlogy(k, k / m) + special.xlogy(m - k, 1 - k / m) for k, m in cells)
+    ratio -= special.xlogy(count, count / n) + special.xlogy(n - count, 1 - count / n)
+    telling = (inside >= _TELLING * np.maximum(sizes, count)) & (
+        inside / sizes > 3 * (count - inside) / (n - sizes)
+    )
+    return np.where(telling, np.nan_to_num(ratio), 0.0)
+
+
+def _best_level(record: Record, rejected: Mask) -> Iterator[Group]:
+    levels, n, count = record.data.levels, len(rejected), int(rejected.sum())
+    counts = np.array([(rejected[rows].sum(), len(rows)) for rows in levels.values()], dtype=float)
+    if len(levels) and (ratios := _concentration(counts[:, 0], counts[:, 1], count, n)).max() > 0:
+        (inside, size), name = counts[ratios.argmax()], list(levels)[ratios.argmax()]
+        chance = stats.hypergeom.sf(inside - 1, n, count, size) * len(levels)
+        yield Group(chance, name, _mask(levels[name], n))
+
+
+def _best_range(record: Record, rejected: Mask) -> Iterator[Group]:
+    """Scan each column for the range, between two rejected rows, in which they gather most."""
+    data, few = record.data, record.fit.problem.rows
+    chosen = few.spaced(_SCANNED_ROWS) if len(few) > _SCANNED_ROWS else slice(None)
+    X, marked = data.X[chosen], rejected[chosen]
+    n, count = len(X), int(marked.sum())
+    if count < 3:
+        return
+    ends = np.sort(X[marked], axis=0)[np.unique(np.linspace(0, count - 1, _ENDS).astype(int))]
+    # By the range's first end, its last end, and the column.
+    sizes, inside = (
+        (part[:, None] <= ends).sum(axis=0) - (part[:, None] < ends).sum(axis=0)[:, None]
+        for part in (X, X[marked])
+    )
+    ratios = _concentration(inside * 1.0, sizes * 1.0, count, n)
+    first, last, j = best = np.unravel_index(ratios.argmax(), ratios.shape)
+    if ratios[best] > 3:
+        low, high, column = ends[first, j], ends[last, j], data.X[:, j]
+        at_an_end = low <= X[:, j].min() or high >= X[:, j].max()
+        ranges = X.shape[1] * (2 * len(ends) if at_an_end else max(n, len(ends) ** 2))
+        name = f"from {low:.6g} to {high:.6g}" if low < high else f"= {low:.6g}"
+        chance = stats.hypergeom.sf(inside[best] - 1, n, count, sizes[best]) * ranges
+        yield Group(chance, f"{data.columns[j]} {name}", (low <= column) & (column <= high))
+
+
+def _least_squares(fit: Fit, problem: Problem) -> Fit:
+    everyone = np.ones(len(problem), dtype=bool)
+    start = Fit(problem, everyone, Squared(), fit.free, fit.solution, fit.scale)
+    return start.solved(fit.beta, fit.free, tolerance=1e-6, max_iterations=200)
+
+
+def _moves(record: Record, rows: Mask) -> tuple[Floats, Floats]:
+    """Refit with these rows in full, and any term that they need."""
+    fit, terms = record.fit, record.procedure.terms
+    wider = _least_squares(fit, fit.problem.weighted(np.where(rows, 1.0, fit.weights)))
+    if np.isfinite(wider.solution.loss) and len(support := terms.within(fit.free)) < len(terms):
+        falls = PartialScores.at(wider, terms, fit.free, wider.beta).forecast()[0] / terms.widths
+        if falls.max() > 4 * dispersion(wider):
+            free = terms.free(terms.closed(support | {int(falls.argmax())}))
+            wider = wider.solved(wider.beta, free)
+    return _moves_to(record, wider)
+
+
+def _moves_to(record: Record, other: Fit) -> tuple[Floats, Floats]:
+    """Return another fit's values, and their distances in this fit's standard errors."""
+    reported = Reported.of(record)
+    if not np.isfinite(other.solution.loss):
+        return np.full(len(reported.params), np.nan), np.full(len(reported.params), np.inf)
+    values = record.parameters.values(other.beta, reported.params)
+    moves = np.abs(values - reported.params) / np.where(reported.selected, reported.errors, 1e-300)
+    return values, np.nan_to_num(moves)
+
+
+def _with_rows(record: Record, rows: Mask) -> str:
+    return f"With those rows in, {_changes(record, *_moves(record, rows))}."
+
+
+def _changes(record: Record, values: Floats, moves: Floats) -> str:
+    """Say which estimates move most."""
+    if np.isnan(values).any():
+        return "there is no finite fit"
+    names, params = record.layout.names, record.parameters.values(record.fit.beta)
+    moves = moves * np.where(record.layout.intercepts, 1e-9, 1.0)
+    order = [j for j in np.argsort(-moves)[:3] if moves[j] >= min(1, moves.max())]
+    return "; ".join(f"{names[j]} is {values[j]:.4g}, not {params[j]:.4g}" for j in order)
+
+
+class Comparison(NamedTuple):
+    """Least squares on the kept terms, and the standard errors of the differences from it."""
+
+    params: Floats
+    errors: Floats
+
+
+def compare_least_squares(record: Record) -> Comparison:
+    """Take each difference's variance from both fits' scores, so that neither need be efficient."""
+    fit, free, kind = record.fit, record.covariance.estimated, record.options.cov_type
+    squares, influences = _least_squares(fit, fit.problem.with_spread(None)), []
+    if not np.isfinite(squares.solution.loss):
+        return Comparison(*np.full((2, record.parameters.size), np.nan))
+    kind = kind if kind.robust else CovarianceType()
+    for each in (fit, squares):
+        equations = kind.corrected(Equations.of(each, free))
+        influences.append(equations.scores @ inverse_bread(equations) @ equations.to_parameters.T)
+    gaps = replace(equations.along(influences[0] - influences[1]), psi=np.ones(len(fit.kept)))
+    errors = np.full(len(fit.beta), np.nan)
+    errors[free] = np.sqrt(np.abs(kind.meat(gaps).diagonal()))
+    errors = np.where(
+        np.isnan(Reported.of(record).errors), np.nan, errors[: record.parameters.size]
+    )
+    return Comparison(record.parameters.values(squares.beta), errors)

@@ -1,0 +1,209 @@
+"""Small samples, uneven spread and miscodes: good rows stay in, and rejected groups are named."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from numpy.testing import assert_allclose
+
+import modalnls
+from benchmarks import designs, small_samples
+from modalnls import MassPointWarning, PenalizedCQR, PenalizedModalNLS, RejectionWarning
+from tests.reference import load
+from tests.seeds import generator, mostly
+
+fit = PenalizedModalNLS.from_formula
+
+
+@pytest.mark.parametrize(
+    ("name", "formula"),
+    [
+        ("toxicity", "toxicity ~ logKow + pKa + ELUMO + Ecarb + Emet + RM"),
+        ("education", "Y ~ Region + X1 + X2 + X3"),
+    ],
+)
+def test_few_rows_for_each_parameter(name, formula):
+    """lmrob(setting="KS2014") rejects one row in each."""
+    assert fit(formula, load(f"robustbase/{name}")).fit(None).outliers.sum() <= 2
+
+
+def test_the_largest_states_are_no_outliers():
+    result = fit("valueadded ~ cobb_douglas(capital, labor)", load("Equipment")).fit(None)
+    assert not result.outliers.any()
+    assert_allclose(result.params[["capital", "labor"]].sum(), 1.03, atol=0.04)
+    assert result.t_test("capital + labor = 1").pvalue > 0.05
+
+
+@pytest.mark.parametrize("name", small_samples.UNEVEN)
+def test_uneven_spread_flags_few_rows(name):
+    cases = [small_samples.UNEVEN[name](generator(seed)) for seed in range(7)]
+    flagged = [np.delete(case.fit().outliers.to_numpy(), case.bad).mean() for case in cases]
+    assert np.median(flagged) < 0.01
+
+
+def test_an_even_spread_stays_constant():
+    fits = [designs.moderate(generator(seed), 60, 3).fit() for seed in range(25)]
+    assert sum(np.ptp(result.row_scale) > 0 for result in fits) <= 5
+
+
+@pytest.mark.parametrize("along", ["z", "f"])
+def test_row_scale_is_the_spread(rng, along, tmp_path):
+    data = pd.DataFrame({"x": rng.normal(size=3000), "z": rng.lognormal(0, 0.7, 3000)})
+    data["f"] = rng.choice(list("abc"), 3000)
+    truth = data.z if along == "z" else data.f.map({"a": 5.0, "b": 1.0, "c": 0.5})
+    result = fit("y ~ x + z + f", data.assign(y=data.x + truth * rng.normal(size=3000))).fit()
+    assert np.quantile(np.abs(np.log(result.row_scale / truth)), 0.9) < 0.15
+    assert f"spread varies with {along}" in " ".join(result.summary().notes)
+    result.save(tmp_path / "fit")
+    for each in (result, modalnls.load(tmp_path / "fit")):
+        assert_allclose(each.get_prediction(data).var_resid, result.row_scale**2, rtol=0.02)
+
+
+@pytest.mark.parametrize("rest", ["", " + unemp"])
+def test_every_state_is_fitted(rest):
+    data = load("AER/Fatalities").eval("rate = 1e4 * fatal / pop")
+    result = fit(f"rate ~ beertax + C(state) + C(year){rest}", data).fit(None)
+    assert result.outliers.groupby(data.state).mean().max() < 0.5
+    assert -0.65 < result.params["beertax"] < -0.2
+
+
+@pytest.mark.filterwarnings("ignore:Leverage is 1")
+def test_a_level_whose_rows_disagree_keeps_one(rng):
+    data = pd.DataFrame({"f": np.arange(200) // 2, "x": rng.normal(size=200)})
+    data["y"] = data.x + 5 * rng.normal(size=100)[data.f] + rng.normal(size=200)
+    data.loc[[0, 10, 20], "y"] += 50
+    result = fit("y ~ x + C(f)", data).fit(None)
+    assert not result.outliers.groupby(data.f).all().any()
+
+
+@pytest.mark.parametrize(
+    "trial",
+    [
+        small_samples.miscoded_count,
+        small_samples.miscoded_row,
+        small_samples.small_cluster,
+        small_samples.quantile_leverage,
+    ],
+)
+def test_miscodes_do_not_decide(trial):
+    assert mostly(trial, 15)
+
+
+def test_quantiles_name_the_rows_they_leave_out(rng):
+    draw = designs.contaminate(rng, designs.moderate(rng, p=3), 0.05, -20, [20, 0, 0])
+    with pytest.warns(RejectionWarning, match="x1 from"):
+        assert not draw.fit(PenalizedCQR).weights[:20].any()
+
+
+@pytest.mark.parametrize(
+    ("formula", "start"),
+    [
+        ("a * expit((year - b) / c)", {"a": 400, "b": 1950, "c": 40}),
+        ("a / (1 + exp(-(b + c * (year - 1790) / 10)))", {"a": 400, "b": -4, "c": 0.3}),
+        ("a / (1 + exp((b - year) / c))", {"a": 1, "b": 1, "c": 1}),
+    ],
+)
+def test_the_census(formula, start):
+    result = fit(f"population ~ {formula}", load("carData/USPop"), start=start).fit()
+    assert_allclose(result.params["a"], 440, rtol=0.02)
+
+
+def some_treated_gain(rng):
+    data = pd.DataFrame({"x": rng.normal(size=400), "d": rng.integers(0, 2, 400)})
+    gain = 6 * data.d * (rng.random(400) < 0.3)
+    return data.assign(y=data.x + gain + rng.normal(size=400)), "d = [01]", r"d is [12]\."
+
+
+def the_top_rises(rng):
+    data = pd.DataFrame({"x": rng.random(400), "d": rng.integers(0, 2, 400)})
+    return data.assign(y=8 * (data.x > 0.88) + rng.normal(size=400)), r"x from 0\.[89]", r"x is \d"
+
+
+def a_stretch_is_shifted(rng):
+    data = pd.DataFrame({"x": np.arange(100.0), "d": rng.integers(0, 2, 100)})
+    shift = 12 * data.x.between(60, 69)
+    return data.assign(y=data.x + shift + rng.normal(size=100)), "x from 60 to 69", "With those"
+
+
+@pytest.mark.parametrize("design", [some_treated_gain, the_top_rises, a_stretch_is_shifted])
+def test_a_rejected_group_is_named(design):
+    def trial(rng):
+        data, group, estimate = design(rng)
+        texts = pd.Series([str(w) for w in fit("y ~ x + d", data).fit().findings], dtype=object)
+        return texts.str.contains(f"rows with {group}.*{estimate}").any()
+
+    assert mostly(trial, 11)
+
+
+def test_many_rejected_rows_are_counted(rng):
+    draw = designs.contaminate(rng, designs.moderate(rng), 0.35, 30)
+    with pytest.warns(RejectionWarning, match="rejects 14[0-3] of the 400 rows"):
+        draw.fit()
+
+
+def test_scattered_outliers_give_no_warning():
+    draws = (designs.moderate(generator(seed), 100, 4, "mixture") for seed in range(25))
+    assert sum(bool(draw.fit().findings) for draw in draws) <= 3
+
+
+@pytest.mark.parametrize("model", [PenalizedModalNLS, PenalizedCQR])
+@pytest.mark.parametrize("limits", [(0, 0.8), (0.22, 1), (0, 0.94)])
+def test_censoring_is_named(rng, model, limits):
+    x = rng.normal(size=400)
+    y = x + rng.normal(size=400)
+    with pytest.warns(MassPointWarning, match="censored"):
+        model(np.clip(y, *np.quantile(y, limits)), designs.with_constant(x)).fit()
+
+
+def test_counts_are_not_censored(rng):
+    x = rng.normal(size=400)
+    y = np.abs(np.round(3 * x + 6 * rng.normal(size=400)))
+    findings = PenalizedModalNLS(y, designs.with_constant(x)).fit().findings
+    assert np.mean(y == 0) > 0.02
+    assert not any(isinstance(finding, MassPointWarning) for finding in findings)
+
+
+def test_the_comparison_with_least_squares(survey):
+    result = fit("y ~ x1 + x2 + z1", survey, weights="w").fit(bandwidth=1.5)
+    kept = result.params.index[result.selected]
+    table, squares = (
+        result.compare_least_squares().loc[kept],
+        smf.wls(f"y ~ {' + '.join(kept[1:])}", survey, weights=survey.w).fit(),
+    )
+    assert_allclose(table["least_squares"], squares.params)
+    X, u = squares.model.wexog, (result.resid * survey.w**0.5).to_numpy() / 1.5
+    w = np.exp(-(u**2) / 2)
+    hats = [(np.linalg.qr(X * root[:, None])[0] ** 2).sum(axis=1) for root in (w**0.5, w**0)]
+    ours = (1.5 * u * w / (1 - hats[0]))[:, None] * X @ np.linalg.inv(X.T * ((1 - u**2) * w) @ X)
+    theirs = (np.asarray(squares.wresid) / (1 - hats[1]))[:, None] * X @ np.linalg.inv(X.T @ X)
+    assert_allclose(table["std_err"], np.linalg.norm(ours - theirs, axis=0))
+
+
+def test_the_summary_says_when_the_average_effect_differs(rng):
+    data = pd.DataFrame({"x": rng.uniform(0, 2, 3000)})
+    noise = rng.lognormal(0, 1.2, 3000)
+    skewed, plain = (
+        fit("y ~ x", data.assign(y=y)).fit() for y in ((1 + data.x) * noise, data.x + noise)
+    )
+    assert "Least squares" in " ".join(skewed.summary().notes)
+    assert "Least squares" not in " ".join(plain.summary().notes)
+
+
+def test_a_row_that_least_squares_passes_through_is_named():
+    with pytest.warns(RejectionWarning, match="row 76.*lotsize is 0.00[12]"):
+        fit("price ~ lotsize + sqrft + bdrms", load("wooldridge/hprice1")).fit(None)
+
+
+def test_weights_that_matter_are_a_sign_of_a_wrong_curve():
+    def fitted(seed, bend):
+        x = np.geomspace(1, 1000, 150)
+        y = (3 * x**0.75 + bend * x**1.5) * (1 + 0.1 * generator(seed).normal(size=150))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found = fit("y ~ a * x**b", {"x": x, "y": y}, start={"a": 1, "b": 1}).fit().findings
+        return any(isinstance(finding, modalnls.SpreadWarning) for finding in found)
+
+    assert sum(fitted(seed, 0.02) for seed in range(6)) >= 5
+    assert sum(fitted(seed, 0) for seed in range(6)) <= 1
