@@ -14,6 +14,7 @@ STUDIES = (
     "robustness",
     "small_samples",
     "inference",
+    "intervals",
     "single_index",
     "comparison",
     "real_data",

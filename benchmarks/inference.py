@@ -1,4 +1,4 @@
-"""Coverage and size under dependent rows and under confounding."""
+"""Coverage and size under dependent rows."""
 
 import warnings
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from numpy.random import Generator
 from scipy.signal import lfilter
 from statsmodels.formula.api import ols
 
-from benchmarks.designs import Array, Draw, sparse, with_constant
+from benchmarks.designs import ERRORS, Array, Draw, sparse, with_constant
 from benchmarks.runner import Runner
 from benchmarks.table import Row, failures, mean, share
 from modalnls import MeanFunction, PenalizedModalNLS, PenalizedNLS, expmodel, linear
@@ -82,33 +82,37 @@ def dependence(runner: Runner) -> list[Row]:
     return rows
 
 
-def _confounded(control: float, reps: int, rng: Generator) -> dict[str, float]:
-    X = rng.normal(size=(400, 12))
-    X[:, 1] = 0.8 * X[:, 0] + 0.6 * X[:, 1]
-    y = X @ sparse(12, 0.5, control) + rng.normal(size=400)
-    plain = PenalizedModalNLS(y, X).fit()
-    intervals = {"sandwich": plain, "focus": PenalizedModalNLS(y, X, focus=["x1"]).fit()}
-    if reps:
-        intervals = {"bootstrap": plain.bootstrap(reps, progress=False)}
-    limits = {name: result.conf_int()[0] for name, result in intervals.items()}
-    return {name: low <= 0.5 <= high for name, (low, high) in limits.items()}
+#: Each row's cluster, and the number of treated clusters.
+FEW_CLUSTERS = {
+    **{f"{count} treated of 30": (np.arange(600) // 20, count) for count in (2, 3, 10)},
+    "10 treated of 30; one holds half the rows": (np.r_[np.arange(290) // 10 + 1, [0] * 290], 10),
+    "4 treated of 10": (np.arange(200) // 20, 4),
+}
 
 
-def confounding(runner: Runner) -> list[Row]:
-    """Coverage of a treatment's 95% interval: 500 draws, or 100 with 100 bootstrap replicates."""
+def _treated_clusters(groups: Array, treated: int, rng: Generator) -> dict[str, float]:
+    n, count = len(groups), groups.max() + 1
+    x, z, shared = 0.5 * rng.normal(size=(3, count))[:, groups]
+    X = np.column_stack([groups < treated, x + rng.normal(size=n), z + rng.normal(size=n)])
+    X = with_constant(X)
+    y = X[:, 2] + shared + ERRORS["mixture"](rng, n)
+    result = PenalizedModalNLS(y, X).fit(None, cov_type="cluster", cov_kwds={"groups": groups})
+    joint = np.eye(4)[[1, 3]]
+    try:
+        rejected = result.wald_test(joint).pvalue < 0.05
+    except ValueError:
+        rejected = False
+    stata = result.get_robustcov_results("CR1", groups=groups)
+    return {"default": result.pvalues[1] < 0.05, "joint": rejected, "CR1": stata.pvalues[1] < 0.05}
+
+
+def few_clusters(runner: Runner) -> list[Row]:
+    """Rejections of a true null at 5%, in 500 draws. A refused joint test does not reject."""
     rows = []
-    for control in (0, 0.1, 0.2, 0.3):
-        results = runner.run(f"control {control}", partial(_confounded, control, 0), 500)
-        resampled = runner.run(f"control {control}", partial(_confounded, control, 100), 100)
-        rows.append(
-            {
-                "control's coefficient": str(control),
-                "sandwich": mean(results["sandwich"]),
-                "bootstrap": mean(resampled["bootstrap"]),
-                "focus": mean(results["focus"]),
-                "failed": failures(results),
-            }
-        )
+    for name, design in FEW_CLUSTERS.items():
+        results = runner.run(name, partial(_treated_clusters, *design), 500)
+        rates = {key: share(results[key]) for key in ("default", "joint", "CR1")}
+        rows.append({"clusters": name, **rates, "failed": failures(results)})
     return rows
 
 
@@ -176,4 +180,4 @@ def real_panels(runner: Runner) -> list[Row]:
     return rows
 
 
-TABLES = [dependence, confounding, fixed_effects, real_panels]
+TABLES = [dependence, few_clusters, fixed_effects, real_panels]

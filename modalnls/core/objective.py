@@ -56,7 +56,11 @@ class Objective:
         fitted = np.where(np.isnan(fitted), np.inf, fitted)
         if leverage is not None:
             y = np.where(np.isinf(fitted), y, fitted + (y - fitted) * inflation(leverage))
-        return self.loss.terms(y, fitted, self.problem.precision)
+        return self._counted(self.loss.terms(y, fitted, self.problem.precision), slice(None))
+
+    def _counted(self, terms: LossTerms, span: slice) -> LossTerms:
+        counts = self.problem.rows.counts
+        return terms if counts is None else LossTerms(*(part * counts[span] for part in terms))
 
     def value(self, beta: Floats) -> float:
         """Return the summed loss at `beta`."""
@@ -88,7 +92,7 @@ class Objective:
         score, gram, values = np.zeros(len(free)), np.zeros((len(free), len(free))), []
         for span, value, factor, matrix, chosen in problem.factored(beta, free):
             y, precision = problem.rows.y[span], problem.precision[span]
-            rho, psi, weight, curvature = self.loss.terms(y, value, precision)
+            rho, psi, weight, curvature = self._counted(self.loss.terms(y, value, precision), span)
             bend = curvature if newton else weight
             summed = bend if unit_gram is None else None
             pull, part = _sums(matrix, chosen, factor, psi, summed, newton)

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -25,6 +25,20 @@ def run_tasks(
     label: str | None = None,
 ) -> list[Outcome]:
     """Return `function(shared, task)` for each task, with a progress bar if there is a label."""
+    try:
+        return _run_all(function, shared, tasks, n_jobs, label)
+    except CancelledError:
+        # Dask drops copies of data that no task is using yet, so one lost worker can take the last.
+        return _run_all(function, shared, tasks, n_jobs, label)
+
+
+def _run_all(
+    function: Callable[[Any, Any], Outcome],
+    shared: Any,
+    tasks: Sequence[Any],
+    n_jobs: int | None,
+    label: str | None,
+) -> list[Outcome]:
     backend = get_active_backend()[0]
     progress = partial(tqdm, desc=label, total=len(tasks), leave=False, disable=label is None)
     client = getattr(backend, "client", None)

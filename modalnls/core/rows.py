@@ -35,6 +35,8 @@ class Rows:
         The smallest residual scale that is not rounding error.
     mass_point : float or None
         A value shared by so many responses that they must not set the scale.
+    counts : ndarray or None
+        How many times each row's loss counts, if not once.
     """
 
     y: Floats
@@ -44,6 +46,7 @@ class Rows:
     mass_point: float | None = None
     positions: Indices | None = None
     inherited_order: Indices | None = field(default=None, repr=False)
+    counts: Floats | None = None
 
     @classmethod
     def of(cls, y: Floats, X: Floats, weights: Floats | None = None) -> "Rows":
@@ -73,8 +76,9 @@ class Rows:
         X = self.X
         if len(positions) * X.shape[1] <= _COPY_CELLS:
             X, positions = X.take(positions, axis=0), None
-        roots = self.root_weights[chosen]
-        return Rows(self.y[chosen], X, roots, self.resolution, self.mass_point, positions, order)
+        y, roots = self.y[chosen], self.root_weights[chosen]
+        counts = None if self.counts is None else self.counts[chosen]
+        return Rows(y, X, roots, self.resolution, self.mass_point, positions, order, counts)
 
     @cached_property
     def order(self) -> Indices:

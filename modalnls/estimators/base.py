@@ -15,6 +15,7 @@ from modalnls.core.solver import LOOSE, TIGHT
 from modalnls.estimators.descent import search_rows
 from modalnls.estimators.scale import OUTLIER_CUTOFF
 from modalnls.estimators.screen import Suspects
+from modalnls.inference.equations import Block, Equations
 
 #: A row with less weight than this has no say.
 REJECTED = 0.05
@@ -91,6 +92,10 @@ class Estimator(ABC):
             fit.loss.influence(fit.problem.rows.y, fitted, fit.problem.precision).rho.sum()
         )
 
+    def tuning_equations(self, fit: Fit, equations: Equations) -> Block | None:
+        """Return the equations of the estimated tuning, where its noise moves the fit."""
+        return None
+
     def outliers(self, fit: Fit) -> Mask:
         """Mark the rows that lie far from the fit."""
         return np.abs(fit.residuals) > OUTLIER_CUTOFF * fit.scale
@@ -114,6 +119,10 @@ class Estimator(ABC):
     def notes(self, fit: Fit) -> list[str]:
         """Say what the fit estimates, where that needs saying."""
         return []
+
+    def discreteness(self, fit: Fit) -> str | None:
+        """Say why ties in the response leave the standard errors without meaning, if they do."""
+        return None
 
     def failure(self, fit: Fit) -> str | None:
         """Say how the fit has broken down, if it has."""

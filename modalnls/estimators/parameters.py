@@ -28,9 +28,10 @@ class ParameterMap:
         """Mark the reported parameters that depend on these of the solver's."""
         return marked[: self.size]
 
-    def undetermined(self, fit: Fit) -> Mask:
-        """Mark the reported parameters that the fit's rows say nothing about."""
-        return self.touched(unidentified(fit))
+    @property
+    def shown(self) -> int:
+        """How many of the solver's first parameters the reported ones depend on."""
+        return self.size
 
     def selected(self, fit: Fit) -> Mask:
         """Mark what was kept: the reported parameters, and then anything else that is selected."""

@@ -13,6 +13,7 @@ from modalnls.core.fit import Fit
 from modalnls.core.penalties import SCAD, Penalty
 from modalnls.core.problem import Problem
 from modalnls.core.rows import Rows
+from modalnls.core.solver import LOOSE
 from modalnls.core.terms import Support, Terms
 from modalnls.estimators.base import FINAL, PILOT, ROUGH, Estimator, Start
 from modalnls.estimators.descent import UndefinedError
@@ -45,6 +46,8 @@ class Options:
     start_params: Floats | None = None
     #: For a single index, the number of interior knots, if it is given.
     knots: int | None = None
+    #: Whether the covariance allows for the dropped terms.
+    allowance: bool = True
     #: Called with the name of each of `STAGES` as it begins.
     announce: Callable[[str], object] = str
 
@@ -84,6 +87,8 @@ class Estimate:
         The terms that were kept because they predict a term in focus, or could not be judged.
     doubts : tuple of str
         The reasons that there may be to doubt a single index's direction.
+    selection : Procedure or None
+        What led from the pilot to this fit, with the terms that it could drop.
     """
 
     fit: Fit
@@ -95,11 +100,12 @@ class Estimate:
     controls: tuple[str, ...] = ()
     untested: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
+    selection: "Procedure | None" = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
 class Procedure:
-    """Everything that one call of `fit` needs. The bootstrap runs it again on other rows.
+    """Everything that one call of `fit` needs.
 
     The last `hidden` parameters are the estimator's own, and are not reported.
     """
@@ -113,6 +119,10 @@ class Procedure:
     def parameters(self, fit: Fit) -> ParameterMap:
         """Return the map from a fit's parameters to the reported ones."""
         return ParameterMap(self.terms.size - self.hidden)
+
+    def terms_of(self, fit: Fit) -> Terms:
+        """Return the penalized terms among a fit's parameters."""
+        return self.terms
 
     def is_feasible(self) -> bool:
         """Say whether there are rows enough."""
@@ -191,13 +201,29 @@ class Procedure:
 
     def select(self, pilot: Fit) -> Estimate:
         """Go from a pilot fit to the final one."""
+        return replace(self._select(pilot), selection=self)
+
+    def replicate(self, pilot: Fit, counts: Floats) -> Estimate:
+        """Tune and select again from this pilot, with each row counted so many times."""
+        problem = replace(pilot.problem, rows=replace(pilot.problem.rows, counts=counts))
+        fit = replace(pilot, problem=problem).solved(pilot.beta, pilot.free, tolerance=LOOSE)
+        stage = PILOT if self.options.penalty is not None and len(self.terms) else FINAL
+        return self._select(
+            self.options.estimator.retune(fit, self.start, fit.beta, fit.free, stage)
+        )
+
+    def _select(self, pilot: Fit) -> Estimate:
         terms, options, n = self.terms, self.options, len(self.problem)
         estimator, unshrunk = options.estimator, np.zeros(terms.size, dtype=bool)
         if options.penalty is None or not len(terms):
             return Estimate(_finish(pilot, estimator), unshrunk)
         options.announce(STAGES[1])
         path = Path(pilot, terms, options.penalty, options.standardize, terms.within(pilot.free))
-        cost = prices(options.criterion, n, terms, is_wide(n, terms))
+        cost = prices(options.criterion, n, terms, wide := is_wide(n, terms))
+        if (counts := pilot.problem.rows.counts) is not None and not wide:
+            # Random counts raise the dispersion, and would make real effects look weaker. Among
+            # very many terms that is needed, to keep out the noise that the counts add.
+            cost = cost / np.mean(counts**2)
         criterion = Criterion(pilot, terms, cost, options.cov_type)
         trace = partial(_trace, path, criterion, options.criterion == "cv")
         if options.alpha is not None:

@@ -1,6 +1,7 @@
 """Robust estimates of the residuals' standard deviation."""
 
 import numpy as np
+from scipy import special
 
 from modalnls._typing import Floats
 from modalnls.core.rows import Rows
@@ -65,19 +66,27 @@ def m_scale(rows: Rows, residuals: Floats, parameters: int, tolerance: float = 0
     return scale
 
 
-def scale_scores(squares: Floats) -> tuple[Floats, Floats, Floats]:
+def scale_scores(squares: Floats, more: float = 0.0) -> tuple[Floats, Floats, Floats]:
     """Take squared residuals, in scales, as a mixture of normal errors and outliers.
 
     Return each row's probability of being good, its score for the log of the scale, and minus that
-    score's derivative.
+    score's derivative. `more` is added to the estimated share of outliers.
     """
     squares = np.minimum(squares, 200.0)
     odds = np.exp(0.5 * (squares - _EVEN_ODDS**2))
-    factor = 1 + (odds / (1 + odds)).sum() / (len(odds) + PRIOR_ROWS) / _DOUBLING_SHARE
+    factor = 1 + (more + (odds / (1 + odds)).sum() / (len(odds) + PRIOR_ROWS)) / _DOUBLING_SHARE
     share = 1 / (1 + factor * odds)
     normal = _NORMAL_DENSITY / (1 + factor * np.exp(-0.5 * _EVEN_ODDS**2) / _NORMAL_DENSITY)
     scores = share * (squares - normal @ _NORMAL_SQUARES / normal.sum())
     return share, scores, squares * (2 * share - (1 - share) * scores)
+
+
+def scale_influence(squares: Floats) -> tuple[Floats, Floats]:
+    """Return the scores and their slopes, with what each row does through the share of outliers."""
+    (_, scores, slopes), squares = scale_scores(squares), np.minimum(squares, 200.0)
+    effect = (scale_scores(squares, 1e-4)[1] - scores).sum() / 1e-4 / (len(squares) + PRIOR_ROWS)
+    outlying = special.expit(0.5 * (squares - _EVEN_ODDS**2))
+    return scores + effect * outlying, slopes + effect * outlying * (1 - outlying) * squares
 
 
 def robust_scale(

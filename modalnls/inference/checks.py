@@ -91,13 +91,14 @@ def skewness(fit: Fit) -> float:
 
 
 def nested_test(
-    larger: Fit, free: Indices, smaller: Fit, kept: Indices, kind: CovarianceType
+    larger: Fit, free: Indices, smaller: Fit, kept: Indices, kind: CovarianceType, allowance: Floats
 ) -> tuple[float, float, float]:
     """Return F and its degrees of freedom for two fits that share one loss, spread and rows.
 
     Twice the rise in loss is put on the chi-squared scale by the sandwich, along the direction
     in which the fits differ. A robust sandwich takes its scores from the smaller fit, as a score
-    test does, which holds the size better where few rows or clusters decide.
+    test does, which holds the size better where few rows or clusters decide. `allowance` is the
+    root of what selection adds to it.
     """
     equations = Equations.of(larger, free)
     observed = kind.corrected(equations)
@@ -105,7 +106,8 @@ def nested_test(
     if kind.robust:
         psi = larger.padded(smaller.terms.psi)
         observed = replace(equations, psi=psi, passed_on=-(psi @ equations.basis) / len(psi))
-    inner = inverse @ kind.meat(observed) @ inverse
+    allowance = equations.from_parameters @ allowance
+    inner = inverse @ kind.meat(observed) @ inverse + allowance @ allowance.T
     weighted = equations.basis.T * equations.weight
     tangent = smaller.problem.jacobian(smaller.beta, kept) * larger.kept[:, None]
     tangent = weighted @ (tangent @ factorize(tangent, equations.weight)[0])

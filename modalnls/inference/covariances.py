@@ -1,17 +1,13 @@
 """The covariance types. Each says how rows depend on each other, and corrects for few of them."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 from statsmodels.stats.sandwich_covariance import S_hac_simple
 
 from modalnls._typing import Floats, Indices
 from modalnls.inference.equations import FULL_LEVERAGE, Equations
-
-# Along a direction in which one cluster has this leverage, its residuals show 1% of its errors.
-_BLIND_LEVERAGE = 0.99
+from modalnls.inference.freedom import Freedom
 
 
 class CovarianceType:
@@ -38,9 +34,13 @@ class CovarianceType:
         """Undo what fitting has taken from the scores."""
         return equations
 
-    def df(self, equations: Equations, contrast: Floats | None = None) -> float:
-        """Return the degrees of freedom of a contrast, given in the basis, or of a typical one."""
+    def df(self, equations: Equations) -> float:
+        """Return the degrees of freedom of a test."""
         return len(equations.basis) - equations.basis.shape[1]
+
+    def variance(self, equations: Equations) -> tuple[Floats, Freedom]:
+        """Return the corrected meat, and its degrees of freedom."""
+        return self.meat(self.corrected(equations)), Freedom(self.df(equations))
 
     def blind_directions(self, equations: Equations) -> dict[str, Floats]:
         """Return, by what causes them, the directions in which the meat is zero by construction."""
@@ -64,12 +64,12 @@ class CovarianceType:
 
     @property
     def resampled_unit(self) -> str:
-        """What `resample` draws."""
+        """What `random_counts` weighs."""
         return "rows"
 
-    def resample(self, n: int, random: np.random.Generator) -> tuple[Indices, "CovarianceType"]:
-        """Draw rows for the bootstrap, and return this type for them."""
-        return random.integers(n, size=n), self
+    def random_counts(self, n: int, random: np.random.Generator) -> Floats:
+        """Draw how often each row counts in a bootstrap replicate, with mean and variance 1."""
+        return random.exponential(size=n)
 
 
 @dataclass(frozen=True)
@@ -122,114 +122,15 @@ class Classical(CovarianceType):
 
 
 @dataclass(frozen=True, eq=False)
-class Clusters(CovarianceType):
-    """One or two sets of clusters, with Stata's and statsmodels' small-sample factor.
-
-    Attributes
-    ----------
-    codes : tuple of ndarray
-        Each row's cluster in each set, numbered from 0 without gaps.
-    labels : tuple of pandas.Index
-        The user's names for them, where they are known.
-    """
-
-    codes: tuple[Indices, ...]
-    use_correction: bool = True
-    labels: tuple[Any, ...] = ()
-
-    @property
-    def name(self) -> str:
-        return "cluster"
-
-    @property
-    def counts(self) -> list[int]:
-        """The number of clusters in each set."""
-        return [int(codes.max()) + 1 for codes in self.codes]
-
-    def facts(self) -> list[tuple[str, str]]:
-        return [("No. Clusters:", " and ".join(map(str, self.counts)))]
-
-    def describe(self, way: int, code: int) -> str:
-        if not self.labels:
-            return super().describe(way, code)
-        return f"{self.labels[way].name} = {self.labels[way][code]}"
-
-    @cached_property
-    def _signed(self) -> list[tuple[int, Indices]]:
-        parts = [(1, codes) for codes in self.codes]
-        if len(parts) == 2:
-            pairs = self.codes[0].astype(np.int64) * self.counts[1] + self.codes[1]
-            parts.append((-1, np.unique(pairs, return_inverse=True)[1]))
-        return parts
-
-    def meat(self, equations: Equations) -> Floats:
-        """Sum the scores within clusters; two ways, add both and subtract their intersection."""
-        scores = equations.scores
-        total = np.zeros((scores.shape[1],) * 2)
-        for sign, codes in self._signed:
-            count = int(codes.max()) + 1
-            sums = np.array([np.bincount(codes, column) for column in scores.T]).reshape(-1, count)
-            total += sign * (count / (count - 1) if self.use_correction else 1) * (sums @ sums.T)
-        return total
-
-    def corrected(self, equations: Equations) -> Equations:
-        n, k = equations.basis.shape
-        return equations.rescaled(np.sqrt((n - 1) / (n - k))) if self.use_correction else equations
-
-    def df(self, equations: Equations, contrast: Floats | None = None) -> float:
-        return self.meat_df
-
-    def blind_directions(self, equations: Equations) -> dict[str, Floats]:
-        """They are the eigenvectors of a cluster's part of the hat matrix with eigenvalue 1."""
-        found, root = {}, np.sqrt(equations.weight)
-        for way, codes in enumerate(self.codes):
-            members = _members(codes)
-            for code in np.flatnonzero(np.bincount(codes, equations.leverage) > _BLIND_LEVERAGE):
-                rows = members[code]
-                block = equations.basis[rows] * root[rows, None]
-                _, values, vectors = np.linalg.svd(block, full_matrices=False)
-                if (whole := values**2 > _BLIND_LEVERAGE).any():
-                    found[self.describe(way, int(code))] = vectors[whole].T
-        return found
-
-    @property
-    def meat_df(self) -> float:
-        return min(self.counts) - 1
-
-    @property
-    def groupings(self) -> tuple[Indices, ...]:
-        return self.codes
-
-    @property
-    def resampled_unit(self) -> str:
-        return "clusters"
-
-    def resample(self, n: int, random: np.random.Generator) -> tuple[Indices, CovarianceType]:
-        """Each set of clusters is drawn in turn, and a cluster drawn twice counts as two."""
-        rows: Indices = np.arange(n)
-        labels: list[Indices] = []
-        for codes, count in zip(self.codes, self.counts, strict=True):
-            members = _members(codes[rows], count)
-            drawn = [members[cluster] for cluster in random.integers(count, size=count)]
-            chosen = np.concatenate(drawn)
-            rows, labels = rows[chosen], [earlier[chosen] for earlier in labels]
-            labels.append(np.repeat(np.arange(count), [len(part) for part in drawn]))
-        renumbered = tuple(np.unique(codes, return_inverse=True)[1] for codes in labels)
-        return rows, Clusters(renumbered, self.use_correction)
-
-
-def _members(codes: Indices, count: int = 0) -> list[Indices]:
-    ends = np.cumsum(np.bincount(codes, minlength=count))
-    return np.split(np.argsort(codes, kind="stable"), ends[:-1])
-
-
-@dataclass(frozen=True, eq=False)
 class Autocorrelated(CovarianceType):
-    """Newey and West's estimator, for `rows` rows; `order` puts them in the order of time."""
+    """Newey and West's estimator, for `rows` rows; `order` puts them in the order of time.
+
+    `use_correction` is statsmodels' option. With None, the residuals are corrected as in HC3.
+    """
 
     maxlags: int
     rows: int
-    use_correction: bool = False
+    use_correction: bool | None = None
     order: Indices | None = None
 
     @property
@@ -245,7 +146,13 @@ class Autocorrelated(CovarianceType):
 
     def corrected(self, equations: Equations) -> Equations:
         n, k = equations.basis.shape
+        if self.use_correction is None:
+            lone = equations.leverage > FULL_LEVERAGE
+            return equations.rescaled(1 / np.where(lone, 1, 1 - equations.leverage))
         return equations.rescaled(np.sqrt(n / (n - k))) if self.use_correction else equations
+
+    def df(self, equations: Equations) -> float:
+        return min(super().df(equations), self.meat_df if self.use_correction is None else np.inf)
 
     @property
     def meat_df(self) -> float:
@@ -256,9 +163,10 @@ class Autocorrelated(CovarianceType):
     def resampled_unit(self) -> str:
         return "blocks"
 
-    def resample(self, n: int, random: np.random.Generator) -> tuple[Indices, CovarianceType]:
-        """The circular block bootstrap."""
-        length = min(2 * self.maxlags + 1, n // 2)
-        firsts = random.integers(n, size=-(-n // length))
-        times = (firsts[:, None] + np.arange(length)).ravel()[:n] % n
-        return times if self.order is None else self.order[times], replace(self, order=None)
+    def random_counts(self, n: int, random: np.random.Generator) -> Floats:
+        """Moving sums of gamma variables, which are correlated as by Bartlett's window."""
+        length = max(min(2 * self.maxlags + 1, n // 2), 1)
+        counts = np.convolve(
+            random.gamma(1 / length, size=n + length - 1), np.ones(length), "valid"
+        )
+        return counts if self.order is None else counts[np.argsort(self.order)]

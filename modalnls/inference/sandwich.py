@@ -3,7 +3,8 @@
 Xi = sum(psi' J J') / n        Omega = sum(psi^2 J J') / n
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ from scipy import linalg
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.fit import Fit
 from modalnls.inference.covariances import CovarianceType
-from modalnls.inference.equations import FULL_LEVERAGE, Equations
+from modalnls.inference.equations import FULL_LEVERAGE, Block, Equations
+from modalnls.inference.freedom import Freedom
 
 # An estimate rests on a row, or on blind directions, if they hold this share of its variance.
 _RESTING_SHARE = 0.25
@@ -67,18 +69,41 @@ class Covariance:
         Whether the meat was indefinite, as two-way clusters can make it, and was repaired.
     blind : BlindSpots
         Where the pooled variance stands in. That serves bands, but no test may rest on it.
+    freedom : Freedom
+        The degrees of freedom of each contrast.
+    added : int
+        How many of the last columns of `root` are the allowance for selection.
+    responsible : tuple of str
+        The dropped terms that most of the allowance is for.
     """
 
     root: Floats
     xi: Floats
     omega: Floats
-    df: float
+    freedom: Freedom
     estimated: Indices
     unidentified: Mask
     one_row: Mask
     leverage: Floats
     repaired: bool
     blind: BlindSpots
+    added: int = 0
+    responsible: tuple[str, ...] = ()
+
+    @property
+    def df(self) -> float:
+        """The degrees of freedom of a typical contrast."""
+        return self.freedom.typical
+
+    @property
+    def allowance(self) -> Floats:
+        """The root of the allowance for selection."""
+        return self.root[:, self.root.shape[1] - self.added :]
+
+    def widened(self, allowance: Floats, responsible: tuple[str, ...]) -> "Covariance":
+        """Add the allowance that has this root."""
+        root, added = np.hstack([self.root, allowance]), allowance.shape[1]
+        return replace(self, root=root, added=added, responsible=responsible)
 
     @cached_property
     def unseen(self) -> Mask:
@@ -108,14 +133,21 @@ def inverse_bread(equations: Equations) -> Floats:
     return np.linalg.pinv(np.nan_to_num(equations.bread), rcond=1e-15, hermitian=True)
 
 
-def covariance(fit: Fit, kind: CovarianceType) -> Covariance:
-    """Return the sandwich on the selected set, holding parameters on a bound fixed."""
+def covariance(
+    fit: Fit, kind: CovarianceType, tuning: Callable[[Fit, Equations], Block | None] | None = None
+) -> Covariance:
+    """Return the sandwich on the selected set, holding parameters on a bound fixed.
+
+    `tuning` gives the equations of whatever else was estimated, whose noise then counts.
+    """
     estimated = fit.free[~fit.on_bound()[fit.free]]
     equations = Equations.of(fit, estimated)
+    if kind.robust and tuning and (block := tuning(fit, equations)):
+        equations = equations.stacked(block)
     corrected, (n, k) = kind.corrected(equations), equations.basis.shape
-    meat, blind = np.nan_to_num(kind.meat(corrected)), BlindSpots.of(equations, kind)
+    (meat, freedom), blind = kind.variance(equations), BlindSpots.of(equations, kind)
     # Repairing in this basis, not the parameters', keeps the result free of their units.
-    values, vectors = np.linalg.eigh(meat)
+    values, vectors = np.linalg.eigh(np.nan_to_num(meat))
     half = vectors * np.sqrt(np.maximum(values, 0))
     if blind.directions.size:
         pooled = equations.psi @ equations.psi / equations.weight.sum() * n / max(n - k, 1)
@@ -130,7 +162,7 @@ def covariance(fit: Fit, kind: CovarianceType) -> Covariance:
         root=out @ inverse_bread(corrected) @ half,
         xi=back.T @ corrected.bread @ back / n,
         omega=back.T @ half @ half.T @ back / n,
-        df=kind.df(equations),
+        freedom=freedom,
         estimated=estimated,
         unidentified=unidentified,
         one_row=one_row,

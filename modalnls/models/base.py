@@ -25,9 +25,9 @@ from modalnls.estimators.base import Estimator, Start
 from modalnls.estimators.modal.estimator import ModalRegression
 from modalnls.estimators.procedure import STAGES, Estimate, Options, Procedure
 from modalnls.functions.base import MeanFunction
-from modalnls.inference.sandwich import Covariance, covariance
+from modalnls.inference.sandwich import Covariance
 from modalnls.postfit import arguments
-from modalnls.postfit.record import Record
+from modalnls.postfit.record import Record, full_covariance
 from modalnls.results.fitted import Fitted, ResultsWrapper
 
 AnyModel = TypeVar("AnyModel", bound="DataModel")
@@ -105,7 +105,7 @@ class DataModel(Model):
         """Join an estimate with this model's data, and with its covariance."""
         data, fit = self.dataset, estimate.fit
         typical = 1.0 if data.weights is None else float(np.median(data.weights))
-        found = known or covariance(fit, procedure.options.cov_type)
+        found = known or full_covariance(fit, procedure, self.layout)
         names = self._solver_names(fit.problem.g)
         return Record(data, self.layout, names, procedure, estimate, found, typical)
 
@@ -135,6 +135,7 @@ class DataModel(Model):
             arguments.flag(given.get("standardize", True), "standardize"),
             arguments.covariance_type(given["cov_type"], given["cov_kwds"], self.dataset.rows),
             None if start is None else self._read_start(start),
+            allowance=arguments.flag(given["allowance"], "allowance"),
         )
 
     def _read_start(self, start_params: Any) -> Floats:

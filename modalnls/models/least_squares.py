@@ -28,6 +28,7 @@ class PenalizedNLS(PenalizedModel):
         start_params: Any = None,
         cov_type: Any = "HC3",
         cov_kwds: dict[str, Any] | None = None,
+        allowance: bool = True,
         progress: bool = False,
     ) -> ResultsWrapper:
         """Fit, select and compute standard errors, as :meth:`PenalizedModalNLS.fit` does.

@@ -29,6 +29,7 @@ class PenalizedModalNLS(PenalizedModel):
         start_params: Any = None,
         cov_type: Any = "HC3",
         cov_kwds: dict[str, Any] | None = None,
+        allowance: bool = True,
         progress: bool = False,
     ) -> ResultsWrapper:
         """Fit, select and compute standard errors.
@@ -53,11 +54,15 @@ class PenalizedModalNLS(PenalizedModel):
             that it does. "varying" makes it follow the fit in any case.
         start_params : sequence or dict, optional
             Go downhill from exactly here, with no robust search.
-        cov_type : {"HC3", "HC0", "HC1", "HC2", "nonrobust", "cluster", "HAC"} or CovarianceType
-            Every type uses t quantiles.
+        cov_type : str or CovarianceType
+            "HC3", "HC0" to "HC2", "nonrobust", "cluster", "CR1" to "CR3", or "HAC". "cluster" is
+            CR2, and "CR1" is Stata's. Every type uses t quantiles.
         cov_kwds : dict, optional
-            For "cluster", `groups`: an array, a column's name, or two of them. For "HAC",
-            `maxlags`. For both, `use_correction`.
+            For clusters, `groups`: an array, a column's name, or two of them. For "HAC", `maxlags`.
+            Giving `use_correction` makes "cluster" and "HAC" exactly statsmodels'.
+        allowance : bool
+            Whether errors are widened where a dropped term could move a kept coefficient by more
+            than its standard error. False gives Theorem 2's sandwich alone.
         progress : bool
             Whether to show which stage the fit has reached.
 

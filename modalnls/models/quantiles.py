@@ -48,6 +48,7 @@ class PenalizedCQR(PenalizedModel):
         start_params: Any = None,
         cov_type: Any = "HC3",
         cov_kwds: dict[str, Any] | None = None,
+        allowance: bool = True,
         progress: bool = False,
     ) -> ResultsWrapper:
         """Fit, select and compute standard errors.
@@ -59,8 +60,10 @@ class PenalizedCQR(PenalizedModel):
             One level gives quantile regression, with no intercept added.
         quantile_weights : "optimal", "equal" or sequence of float
             "optimal" minimises the estimated variance.
-        penalty, alpha, criterion, standardize, start_params, cov_type, cov_kwds, progress
+        penalty, alpha, criterion, standardize, start_params, cov_type, cov_kwds
             As in :meth:`PenalizedModalNLS.fit`.
+        allowance, progress
+            Likewise.
 
         Returns
         -------

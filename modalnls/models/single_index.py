@@ -135,6 +135,7 @@ class PenalizedSIVC(DataModel):
         start_params: Any = None,
         cov_type: Any = "HC3",
         cov_kwds: dict[str, Any] | None = None,
+        allowance: bool = True,
         progress: bool = False,
     ) -> ResultsWrapper:
         """Find the direction, fit the functions, and select.
@@ -147,7 +148,7 @@ class PenalizedSIVC(DataModel):
             The number of interior knots, from 0 to 50.
         start_params : sequence or dict, optional
             A direction for the index to start from, in place of the search.
-        penalty, alpha, criterion, bandwidth, spread, cov_type, cov_kwds, progress
+        penalty, alpha, criterion, bandwidth, spread, cov_type, cov_kwds, allowance, progress
             As in :meth:`PenalizedModalNLS.fit`.
 
         Returns

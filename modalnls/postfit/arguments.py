@@ -1,6 +1,7 @@
 """Checks on the arguments of `fit` and of the results' methods."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,12 +14,17 @@ from modalnls.data.dataset import UserRows
 from modalnls.data.tables import as_table
 from modalnls.exceptions import unknown
 from modalnls.inference import covariances
-from modalnls.inference.covariances import Clusters, CovarianceType
+from modalnls.inference.clusters import Clusters
+from modalnls.inference.covariances import CovarianceType
 
-COV_TYPES = ("HC0", "HC1", "HC2", "HC3", "nonrobust", "cluster", "HAC")
+COV_TYPES = ("HC0", "HC1", "HC2", "HC3", "nonrobust", "cluster", "CR1", "CR2", "CR3", "HAC")
 CRITERIA = ("ebic", "bic", "aic", "cv")
 _TIMES = ("datetime64", "datetime", "date", "period", "timedelta64")
-_COV_KEYWORDS = {"cluster": ("groups", "use_correction"), "HAC": ("maxlags", "use_correction")}
+_COV_KEYWORDS = {
+    "cluster": ("groups", "use_correction"),
+    "HAC": ("maxlags", "use_correction"),
+    **dict.fromkeys(["CR1", "CR2", "CR3"], ("groups",)),
+}
 
 
 def choice(value: Any, name: str, known: Sequence[str]) -> str:
@@ -66,11 +72,14 @@ def covariance_type(cov_type: Any, cov_kwds: Any, rows: UserRows) -> CovarianceT
             raise ValueError(f"cov_type={name!r} takes no cov_kwds, but got {key!r}.")
         if key not in _COV_KEYWORDS[name]:
             raise ValueError(unknown(f"keyword for cov_type={name!r}:", key, _COV_KEYWORDS[name]))
-    corrected = flag(keywords.get("use_correction", name == "cluster"), "use_correction")
-    if name == "cluster":
+    corrected = keywords.get("use_correction")
+    corrected = None if corrected is None else flag(corrected, "use_correction")
+    if "groups" in _COV_KEYWORDS.get(name, ()):
         if keywords.get("groups") is None:
-            raise ValueError('cov_type="cluster" needs cov_kwds={"groups": ...}.')
-        return read_clusters(keywords["groups"], rows, corrected)
+            raise ValueError(f'cov_type="{name}" needs cov_kwds={{"groups": ...}}.')
+        order = int(name[-1]) if name != "cluster" else 2 if corrected is None else 1
+        clusters = read_clusters(keywords["groups"], rows)
+        return replace(clusters, use_correction=corrected is not False, order=order, called=name)
     if name == "HAC":
         n, lags = len(rows.labels), keywords.get("maxlags")
         lags = int(4 * (n / 100) ** (2 / 9)) if lags is None else count(lags, "maxlags", 0)
@@ -103,7 +112,7 @@ def _time_order(rows: UserRows) -> Indices | None:
     return np.lexsort(keys)
 
 
-def read_clusters(groups: Any, rows: UserRows, corrected: bool = True) -> Clusters:
+def read_clusters(groups: Any, rows: UserRows) -> Clusters:
     """Number the clusters of one or two groupings, for the rows in use."""
     if isinstance(groups, list | tuple) and len(groups) <= 2 < len(rows.labels):
         parts = list(groups)
@@ -117,7 +126,7 @@ def read_clusters(groups: Any, rows: UserRows, corrected: bool = True) -> Cluste
     if len(parts) not in (1, 2):
         raise ValueError(f"groups must hold one or two groupings, not {len(parts)}.")
     codes, names = zip(*(_codes(rows.align(part, "groups"), rows) for part in parts), strict=True)
-    return Clusters(codes, corrected, names)
+    return Clusters(codes, labels=names)
 
 
 def _codes(labels: pd.Series, rows: UserRows) -> tuple[Indices, pd.Index]:

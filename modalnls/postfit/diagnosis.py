@@ -158,6 +158,8 @@ def _response(record: Record) -> Iterator[ModalNLSWarning]:
                 "separately."
             )
         )
+    if not found and (reason := estimator.discreteness(fit)):
+        found.append(MassPointWarning(f"{data.response} {reason}"))
     if failure := estimator.failure(fit):
         found.append(RejectedGroupWarning(failure))
     yield from found or rejection_findings(record)

@@ -16,8 +16,8 @@ PLACES = {"overall": "averaged over the rows", "mean": "at the means", "median":
 
 def marginal_effects(
     record: Record, at: Any, method: str, atexog: Mapping[str, Any] | None, dummy: bool
-) -> tuple[list[str], Floats, Floats, list[str]]:
-    """Return the effects' names, values and covariance, and notes on how they were taken."""
+) -> tuple[list[str], Floats, Floats, list[str], Floats]:
+    """Return the effects' names, values, covariance, notes, and degrees of freedom."""
     if isinstance(at, Mapping):
         at, atexog = "overall", {**at, **(atexog or {})}
     for name, value, known in (("at", at, PLACES), ("method", method, METHODS)):
@@ -41,7 +41,8 @@ def marginal_effects(
     if (unseen := covariance.blind.marks(table[:, 1:])).any():
         rooted[unseen] = np.nan
         notes.append("An effect that rests on a single cluster or row has no standard error.")
-    return list(effects), table[:, 0], rooted @ rooted.T, notes
+    df = covariance.freedom.single(table[:, 1:])
+    return list(effects), table[:, 0], rooted @ rooted.T, notes, df
 
 
 def _bad_leverage(record: Record) -> Mask:

@@ -9,6 +9,9 @@ from modalnls._typing import Floats
 from modalnls.data.dataset import UserRows, names_in, read_weights
 from modalnls.postfit.record import Record
 
+# With more rows than this, their bands share the median of their degrees of freedom.
+_MOST_CONTRASTS = 250
+
 
 def row_weights(record: Record, rows: UserRows, weights: Any, own: bool) -> Floats | float:
     """The precision weights: those given, the rows' own, their column's, or a typical row's."""
@@ -21,19 +24,50 @@ def row_weights(record: Record, rows: UserRows, weights: Any, own: bool) -> Floa
     return record.typical_weight if precision is None else precision
 
 
-def predict(record: Record, exog: Any, weights: Any) -> PredictionResults:
+class Prediction(PredictionResults):
+    """statsmodels' predictions, with intervals for new rows that follow the errors' own law.
+
+    `relative` is each row's standard deviation over the law's.
+    """
+
+    def __init__(
+        self, mean: Floats, variance: Floats, relative: Floats, df: Any, labels: Any, record: Record
+    ) -> None:
+        self.law, self.relative, self.df_errors = record.errors, relative, record.covariance.df
+        if self.law.rows:
+            # The law comes from all the rows, however few clusters they form.
+            self.df_errors = max(self.law.rows - len(record.fit.free), 1)
+        super().__init__(mean, variance, (self.law.scale * relative) ** 2, df, "t", labels)
+
+    def conf_int(self, obs: bool = False, alpha: float = 0.05) -> Floats:
+        """Return the limits for the fit, or with `obs`, for a new row."""
+        band = np.asarray(super().conf_int(False, alpha))
+        if not obs:
+            return band
+        low, middle, high = self.law.limits(alpha, self.df_errors)
+        halves = np.hypot(np.outer(self.relative, [middle - low, high - middle]), np.diff(band) / 2)
+        return np.asarray(
+            (self.predicted_mean + middle * self.relative)[:, None] + halves * [-1, 1]
+        )
+
+
+def predict(record: Record, exog: Any, weights: Any) -> Prediction:
     """Apply the delta method to each row; incomplete rows give NaN."""
     (X, rows), fit, covariance = record.data.encode(exog), record.fit, record.covariance
-    precision = row_weights(record, rows, weights, own=exog is None)
-    mean, variance, noise = np.full((3, len(rows.used)), np.nan)
+    precision, spread = row_weights(record, rows, weights, own=exog is None), record.errors.spread
+    mean, variance, relative, df = np.full((4, len(rows.used)), np.nan)
     with np.errstate(all="ignore"):
         fitted, jacobian = fit.problem.g.linearize(X, fit.beta, covariance.estimated)
         rooted = jacobian @ covariance.root
         mean[rows.used], variance[rows.used] = fitted, np.einsum("ij,ij->i", rooted, rooted)
-        relative = 1.0 if fit.spread is None else fit.spread.relative(X, fitted)
-        noise[rows.used] = (fit.scale * relative) ** 2 / precision
+        relative[rows.used] = (
+            1.0 if spread is None else spread.relative(X, fitted)
+        ) / precision**0.5
+        if varies := covariance.freedom.varies and len(X) > 0:
+            own = covariance.freedom.single(jacobian[:: len(X) // _MOST_CONTRASTS + 1])
+            df[rows.used] = own if len(own) == len(X) else np.median(own)
     labels = rows.index if rows.labelled else None
-    return PredictionResults(mean, variance, noise, covariance.df, "t", labels)
+    return Prediction(mean, variance, relative, df if varies else covariance.df, labels, record)
 
 
 def quantile_offsets(record: Record, exog: Any, offset: float) -> Floats:

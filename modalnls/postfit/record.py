@@ -16,6 +16,8 @@ from modalnls.estimators.parameters import ParameterMap
 from modalnls.estimators.procedure import Estimate, Options, Procedure
 from modalnls.inference.covariances import CovarianceType
 from modalnls.inference.sandwich import Covariance, covariance
+from modalnls.postfit.allowance import with_allowance
+from modalnls.postfit.errors import ErrorLaw
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,8 @@ class Record:
         What messages call the solver's parameters.
     typical_weight : float
         The precision weight of a new row whose own is not known.
+    known_errors : ErrorLaw or None
+        `errors`, where they cannot or need not be estimated again.
     """
 
     data: Dataset
@@ -39,6 +43,7 @@ class Record:
     estimate: Estimate
     covariance: Covariance
     typical_weight: float
+    known_errors: ErrorLaw | None = None
 
     @property
     def fit(self) -> Fit:
@@ -66,6 +71,12 @@ class Record:
         with np.errstate(all="ignore"):
             return self.estimator.outliers(self.fit)
 
+    @cached_property
+    def errors(self) -> ErrorLaw:
+        """The law of a new row's error."""
+        with np.errstate(all="ignore"):
+            return self.known_errors or ErrorLaw.of(self.fit, self.procedure, self.outliers)
+
     def named(self, marked: Mask) -> list[str]:
         """Name the solver's parameters that are marked, each name once."""
         return list(dict.fromkeys(np.array(self.solver_names, dtype=object)[marked]))
@@ -74,11 +85,15 @@ class Record:
         """Return the same estimate with another covariance."""
         procedure = replace(self.procedure, options=replace(self.options, cov_type=kind))
         with np.errstate(all="ignore"):
-            return replace(self, procedure=procedure, covariance=covariance(self.fit, kind))
+            found = full_covariance(self.fit, procedure, self.layout)
+        if len(self.fit.free) == len(self.fit.beta):
+            # A refit no longer has the terms that its allowance is for.
+            found = found.widened(self.covariance.allowance, self.covariance.responsible)
+        return replace(self, procedure=procedure, covariance=found, known_errors=None)
 
     def without_rows(self) -> "Record":
         """Return what estimates, tests and new predictions need, with no row of the data."""
-        data, fit = self.data.emptied(), self.fit
+        data, fit, freedom = self.data.emptied(), self.fit, self.covariance.freedom.without_rows()
         nothing: Floats = np.zeros(0)
         problem = replace(fit.problem, rows=Rows.of(data.y, data.X), spread=None)
         solution = Solution(fit.solution.expansion._replace(fitted=nothing), fit.solution.converged)
@@ -93,6 +108,18 @@ class Record:
             self,
             data=data,
             procedure=procedure,
-            estimate=replace(self.estimate, fit=fit, trace=None, penalized=None, pilot=None),
-            covariance=replace(self.covariance, leverage=nothing),
+            estimate=replace(
+                self.estimate, fit=fit, trace=None, penalized=None, pilot=None, selection=None
+            ),
+            covariance=replace(self.covariance, leverage=nothing, freedom=freedom),
+            known_errors=self.errors,
         )
+
+
+def full_covariance(fit: Fit, procedure: Procedure, layout: Layout) -> Covariance:
+    """Return the sandwich, with the estimated tuning and the allowance for selection."""
+    options = procedure.options
+    plain = covariance(fit, options.cov_type, options.estimator.tuning_equations)
+    if not (options.allowance and fit.solution.converged):
+        return plain
+    return with_allowance(plain, fit, procedure, layout.intercepts)

@@ -1,13 +1,16 @@
-"""Fits that keep another's tuning: of its selected parameters alone, or of a nested model."""
+"""Fits that keep another's tuning: of its kept terms, of one more, or of a nested model."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from modalnls._typing import Floats
 from modalnls.estimators.procedure import Estimate, Procedure
 from modalnls.inference.checks import nested_test
+from modalnls.inference.sandwich import covariance
 from modalnls.postfit.record import Record
 from modalnls.postfit.reported import Reported
+from modalnls.selection.scores import PartialScores
 
 
 def refit(record: Record, restricted: Procedure) -> Estimate:
@@ -16,6 +19,44 @@ def refit(record: Record, restricted: Procedure) -> Estimate:
     narrowed = replace(fit, problem=restricted.problem.with_spread(fit.problem.spread))
     fit = record.estimator.polish(narrowed.solved(fit.beta[fit.free], every))
     return Estimate(fit, np.zeros(len(every), dtype=bool))
+
+
+def with_allowance_of(original: Record, refitted: Record) -> Record:
+    """Give a refit the allowance for the terms that it no longer has."""
+    before, after = original.covariance, refitted.covariance
+    root = before.full_root[
+        original.fit.free[after.estimated], before.root.shape[1] - before.added :
+    ]
+    return replace(refitted, covariance=after.widened(root, before.responsible))
+
+
+def put_back(record: Record) -> tuple[list[str], Floats, Floats, Floats]:
+    """Refit with each dropped term in turn: its parameters' names, values, errors and df."""
+    fit, estimator, reported = record.fit, record.estimator, Reported.of(record)
+    terms, table = record.procedure.terms_of(fit), np.full((3, len(reported.names)), np.nan)
+    support = terms.within(fit.free)
+    # A main effect comes last, so that its own refit replaces that of its interaction.
+    for term in sorted(set(range(len(terms))) - support, key=lambda t: -len(terms.parents[t])):
+        free = terms.free(terms.closed(support | {term}))
+        if len(free) >= len(fit.used) or terms.columns[term][0] >= record.parameters.shown:
+            continue
+        wider = estimator.polish(fit.solved(fit.beta, free))
+        if wider.solution.converged:
+            found = covariance(wider, record.options.cov_type, estimator.tuning_equations)
+            estimate = replace(record.estimate, fit=wider)
+            other = Reported.of(replace(record, estimate=estimate, covariance=found))
+            values = record.parameters.values(wider.beta, reported.params)
+            new = other.selected & ~reported.selected
+            table[:, new] = np.array([values, other.errors, other.dfs])[:, new]
+    values, errors, df = table[:, ~reported.selected]
+    return np.array(reported.names, dtype=object)[~reported.selected].tolist(), values, errors, df
+
+
+def standardized_path(record: Record, params: Floats) -> Floats:
+    """Express coefficients as their effects on the fit, in the response's units."""
+    fit, terms = record.fit, record.procedure.terms
+    remaining = PartialScores.at(fit, terms, terms.free(frozenset()), fit.beta).remaining
+    return params * np.sqrt(remaining / fit.weights.sum())
 
 
 def compare(larger: Record, smaller: Record) -> tuple[float, float, float]:
@@ -35,4 +76,5 @@ def compare(larger: Record, smaller: Record) -> tuple[float, float, float]:
         nested.solved(other.beta, other.free),
         smaller.covariance.estimated,
         larger.options.cov_type,
+        larger.covariance.allowance,
     )

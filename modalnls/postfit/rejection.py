@@ -191,7 +191,7 @@ def _least_squares(fit: Fit, problem: Problem) -> Fit:
 
 def _moves(record: Record, rows: Mask) -> tuple[Floats, Floats]:
     """Refit with these rows in full, and any term that they need."""
-    fit, terms = record.fit, record.procedure.terms
+    fit, terms = record.fit, record.procedure.terms_of(record.fit)
     wider = _least_squares(fit, fit.problem.weighted(np.where(rows, 1.0, fit.weights)))
     if np.isfinite(wider.solution.loss) and len(support := terms.within(fit.free)) < len(terms):
         falls = PartialScores.at(wider, terms, fit.free, wider.beta).forecast()[0] / terms.widths

@@ -3,17 +3,19 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from modalnls._typing import Floats, Mask
+from modalnls._typing import Floats, Indices, Mask
 from modalnls.data.formula.syntax import prepare
+from modalnls.estimators.parameters import ParameterMap
 from modalnls.exceptions import listing, unknown
 from modalnls.functions.derivatives import central_difference
 from modalnls.functions.expression import Program
+from modalnls.inference.sandwich import Covariance
 from modalnls.postfit.record import Record
 
 
@@ -27,17 +29,20 @@ class Reported:
         The parameters that the data, or the covariance type, leave without a variance.
     fixed : dict
         Other kept parameters that have no error, by the reason.
+    to_estimated : callable
+        Takes contrasts of these parameters to the solver's estimated ones, which `covariance` has.
     """
 
     names: list[str]
     labelled: bool
     params: Floats
     root: Floats
-    df: float
+    covariance: Covariance
     selected: Mask
     unidentified: Mask
     unseen: Mask
     fixed: dict[str, Mask]
+    to_estimated: Callable[[Floats], Floats]
 
     @classmethod
     def of(cls, record: Record) -> "Reported":
@@ -50,12 +55,37 @@ class Reported:
             record.data.rows.labelled,
             parameters.values(fit.beta),
             parameters.changes(fit.beta, covariance.full_root),
-            covariance.df,
+            covariance,
             selected,
             selected & lost,
             selected & parameters.touched(covariance.unseen),
             parameters.fixed(fit),
+            partial(_to_estimated, parameters, fit.beta, covariance.estimated),
         )
+
+    @property
+    def df(self) -> float:
+        """The degrees of freedom of a typical contrast."""
+        return self.covariance.df
+
+    def df_of(self, contrasts: Floats) -> Floats | float:
+        """Return the degrees of freedom of each row of `contrasts`, or those that all share."""
+        freedom = self.covariance.freedom
+        with np.errstate(all="ignore"):
+            return freedom.single(self.to_estimated(contrasts)) if freedom.varies else self.df
+
+    @cached_property
+    def dfs(self) -> Floats:
+        """Each parameter's degrees of freedom; NaN where it has no standard error."""
+        dfs, known = np.full(len(self.names), np.nan), np.flatnonzero(np.isfinite(self.errors))
+        dfs[known] = self.df_of(1.0 * (known[:, None] == np.arange(len(dfs))))
+        return dfs
+
+    @cached_property
+    def plain_errors(self) -> Floats:
+        """The standard errors without the allowance for selection."""
+        plain = self.root[:, : self.root.shape[1] - self.covariance.added]
+        return np.asarray(np.hypot.reduce(plain, axis=1, initial=0.0) + 0 * self.errors)
 
     @cached_property
     def untestable(self) -> dict[str, Mask]:
@@ -79,8 +109,8 @@ class Reported:
             if (names := np.array(self.names, dtype=object)[involved & where]).size:
                 raise ValueError(f"{listing(map(repr, names))} {reason}.")
 
-    def delta(self, function: Any) -> tuple[list[str], Floats, Floats]:
-        """Return the labels, values and standard errors of expressions or a callable."""
+    def delta(self, function: Any) -> tuple[list[str], Floats, Floats, Floats | float]:
+        """Return the labels, values, errors and degrees of freedom of expressions or a callable."""
         with np.errstate(all="ignore"):
             if callable(function):
                 effect, gradient = self._differentiate_callable(function)
@@ -92,19 +122,19 @@ class Reported:
         if not np.isfinite(effect).all() or not np.isfinite(gradient).all():
             raise ValueError("The function, or its derivative, is not finite at the estimate.")
         self.refuse_untestable(np.asarray(gradient.any(axis=0)))
-        return labels, effect, np.linalg.norm(gradient @ self.root, axis=1)
+        return labels, effect, np.linalg.norm(gradient @ self.root, axis=1), self.df_of(gradient)
 
     def _differentiate_callable(self, function: Callable[..., Any]) -> tuple[Floats, Floats]:
         def evaluate(beta: Floats) -> Floats:
             argument = pd.Series(beta, self.names, copy=True) if self.labelled else beta.copy()
             return np.asarray(function(argument), dtype=float).ravel()
 
-        def partial(k: int, j: int) -> float:
+        def slope(k: int, j: int) -> float:
             return central_difference(lambda b: evaluate(b)[[k]], beta, j, effect[[k]])[0][0]
 
         beta = self.params
         effect = evaluate(beta)
-        rows = [[partial(k, j) for j in range(len(beta))] for k in range(len(effect))]
+        rows = [[slope(k, j) for j in range(len(beta))] for k in range(len(effect))]
         return effect, np.array(rows)
 
     def _differentiate_expression(self, text: str) -> tuple[float, Floats]:
@@ -120,3 +150,9 @@ class Reported:
         values = dict(zip(aliases.values(), self.params, strict=True))
         value, partials = program.run(values, program.names)
         return float(value), np.array([float(partials.get(alias, 0.0)) for alias in values])
+
+
+def _to_estimated(
+    parameters: ParameterMap, beta: Floats, estimated: Indices, contrasts: Floats
+) -> Floats:
+    return contrasts @ parameters.changes(beta, 1.0 * (np.arange(len(beta))[:, None] == estimated))

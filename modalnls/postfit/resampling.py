@@ -1,62 +1,69 @@
-"""The bootstrap, which repeats the whole procedure on resampled rows."""
+"""The bootstrap, which repeats tuning and selection with a random weight on each row's loss.
+
+Drawing rows would repeat some, and a robust fit or a search among many terms takes repeated rows
+for structure. Random weights do not (Rubin 1981; Jin, Ying and Wei 2001).
+"""
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from modalnls._typing import Floats
+from modalnls.core.fit import Fit
 from modalnls.core.parallel import run_tasks
+from modalnls.estimators.parameters import ParameterMap
 from modalnls.estimators.procedure import Procedure
 from modalnls.exceptions import EstimationError
 from modalnls.functions.user import raise_own_error
 from modalnls.inference.covariances import CovarianceType
 from modalnls.postfit.record import Record
 
-#: The parameters, and what was kept, with NaN where a draw says nothing.
+#: The parameters, and what was kept.
 Replicate = tuple[Floats, Floats]
+
+
+class _Shared(NamedTuple):
+    """What every replicate starts from. `reference` settles an arbitrary sign."""
+
+    selection: Procedure
+    pilot: Fit
+    parameters: ParameterMap
+    reference: Floats
 
 
 def replicates(
     record: Record, kind: CovarianceType, reps: int, seed: Any, n_jobs: int | None, progress: bool
 ) -> dict[int, Replicate]:
-    """Return the replicates that succeeded, by their numbers. `kind` draws the rows."""
+    """Return the replicates that succeeded, by their numbers. `kind` draws the weights."""
     procedure, fit = record.procedure, record.fit
     procedure = replace(procedure, options=replace(procedure.options, cov_type=kind))
     if fit.problem.g.has_local_optima:
         # The draws must land on this solution, not on one with its parameters swapped.
         procedure = replace(procedure, start=replace(procedure.start, hint=fit.beta))
+        if procedure.problem.g.has_local_optima:
+            # The solver takes g's errors for the edge of its domain, but this is the fit.
+            raise_own_error(procedure.problem.g, procedure.problem.rows.X, fit.beta)
+    with np.errstate(all="ignore"):
+        found = procedure.run()
     if isinstance(seed, np.random.Generator):
         seed = seed.integers(2**63)
-    shared = procedure, record.parameters.values(fit.beta)
+    assert found.selection is not None
+    reference = record.parameters.values(fit.beta)
+    shared = _Shared(
+        found.selection, found.pilot or found.fit, procedure.parameters(found.fit), reference
+    )
     seeds = np.random.SeedSequence(seed).spawn(reps)
     outcomes = run_tasks(_replicate, shared, seeds, n_jobs, "bootstrap" if progress else None)
     return {rep: outcome for rep, outcome in enumerate(outcomes) if outcome is not None}
 
 
-def _replicate(shared: tuple[Procedure, Floats], seed: np.random.SeedSequence) -> Replicate | None:
-    original, reference = shared
-    random, start = np.random.default_rng(seed), original.start
-    rows, kind = original.options.cov_type.resample(len(original.problem), random)
-    levels = [np.flatnonzero(np.isin(rows, level)) for level in start.factor_levels]
-    procedure = replace(
-        original,
-        problem=original.problem.subset(rows),
-        start=replace(start, factor_levels=levels),
-        options=replace(original.options, cov_type=kind),
-    )
-    with np.errstate(all="ignore"):
-        with suppress(EstimationError, np.linalg.LinAlgError):
-            if procedure.is_feasible() and (found := procedure.run()).fit.solution.converged:
-                parameters = procedure.parameters(found.fit)
-                params = parameters.values(found.fit.beta, reference).copy()
-                selected = parameters.selected(found.fit).astype(float)
-                # A rare level may be absent from a draw, which then says nothing about it.
-                unknown = np.flatnonzero(parameters.undetermined(found.pilot or found.fit))
-                params[unknown] = selected[unknown] = np.nan
-                return params, selected
-        if procedure.problem.g.has_local_optima and start.hint is not None:
-            # The solver takes g's errors for the edge of its domain, but the hint is the fit.
-            raise_own_error(procedure.problem.g, procedure.problem.rows.X, start.hint)
+def _replicate(shared: _Shared, seed: np.random.SeedSequence) -> Replicate | None:
+    selection, pilot, parameters, reference = shared
+    kind, n = selection.options.cov_type, len(pilot.problem)
+    counts = kind.random_counts(n, np.random.default_rng(seed))
+    with np.errstate(all="ignore"), suppress(EstimationError, np.linalg.LinAlgError):
+        if (fit := selection.replicate(pilot, counts / counts.mean()).fit).solution.converged:
+            return parameters.values(fit.beta, reference), parameters.selected(fit).astype(float)
     return None

@@ -12,6 +12,7 @@ from modalnls.core.solver import LOOSE
 from modalnls.estimators.single_index.procedure import spline_of, with_knots
 from modalnls.exceptions import IdentificationWarning, ModalNLSWarning, listing
 from modalnls.functions.splines import VaryingCoefficients
+from modalnls.inference.freedom import Freedom
 from modalnls.inference.sandwich import Covariance, covariance
 from modalnls.postfit.record import Record
 
@@ -53,9 +54,13 @@ class Bands(NamedTuple):
         _, offset, stretch = before.in_users_units(fit.beta)
         if len(fit.free) + _EXTRA_KNOTS * before.masks(fit.free)[1].sum() < fit.kept.sum() / 2:
             fit = with_knots(fit, len(before.breaks) - 2 + _EXTRA_KNOTS, LOOSE / 100)
-        g, found = spline_of(fit), covariance(fit, record.options.cov_type)
+        g, found = (
+            spline_of(fit),
+            covariance(fit, record.options.cov_type, record.estimator.tuning_equations),
+        )
         sign = float(np.sign(g.direction(fit.beta) @ before.direction(record.fit.beta)))
-        return cls(g, fit.beta, replace(found, leverage=np.zeros(0)), sign * offset, sign * stretch)
+        found = replace(found, leverage=np.zeros(0), freedom=Freedom(found.df))
+        return cls(g, fit.beta, found, sign * offset, sign * stretch)
 
     def limits(self, u: Floats, quantile: float) -> tuple[Floats, Floats]:
         """Return the lower and upper limits at `u`, with a column for each function."""

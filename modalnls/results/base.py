@@ -41,7 +41,7 @@ class Results(Fitted):
 
     @property
     def omega(self) -> Any:
-        """Theorem 2's Omega, such that the covariance is inv(xi) omega inv(xi) / nobs."""
+        """Theorem 2's Omega: the covariance is inv(xi) omega inv(xi) / nobs + allowance."""
         return self._on_selected(self.record.covariance.omega)
 
     def _on_selected(self, matrix: Floats) -> Any:
@@ -74,16 +74,17 @@ class Results(Fitted):
     def get_prediction(self, exog: Any = None, weights: Any = None) -> PredictionResults:
         """Predict with confidence bands and prediction intervals; see its `summary_frame()`.
 
-        Prediction intervals are for rows that are not outliers, and take their errors as normal
-        with the fitted scale and spread. `weights` are the new rows' precision weights; by default,
-        the column that the model's `weights` named, or without it the median of those fitted.
+        Prediction intervals follow the residuals' own shape and spread, without any gross outliers.
+        Least squares with "nonrobust" errors takes them as normal. `weights` are the new rows'
+        precision weights; by default, the column that the model's `weights` named, or without it
+        the median of those fitted.
         """
         return prediction.predict(self.record, exog, weights)
 
     def refit(self) -> Any:
         """Return the unpenalized fit of the selected parameters alone: the view for tables.
 
-        It keeps this fit's bandwidth, spread, rows and covariance type.
+        It keeps this fit's bandwidth, spread, rows, covariance type and allowance for selection.
         """
         self._require_data()
         model = self.model.restricted(np.flatnonzero(self.selected))
@@ -91,7 +92,7 @@ class Results(Fitted):
         procedure = model.procedure(options)
         with np.errstate(all="ignore"):
             record = model.record(procedure, refits.refit(self.record, procedure))
-        return model.results(record).wrapped()
+        return model.results(refits.with_allowance_of(self.record, record)).wrapped()
 
     def compare_restricted(self, restricted: Any) -> ContrastResults:
         """Test a nested fit against this one, by a robust likelihood-ratio-type F test.
@@ -124,7 +125,7 @@ class Results(Fitted):
             "least_squares": squares,
             "difference": self.params - squares,
         }
-        tests = {"std_err": errors, "t": t, "pvalue": 2 * stats.t.sf(np.abs(t), self.reported.df)}
+        tests = {"std_err": errors, "t": t, "pvalue": 2 * stats.t.sf(np.abs(t), self.df_params)}
         return pd.DataFrame(columns | tests, pd.Index(self.names, name="parameter"))
 
     def plot_path(self) -> "Figure":

@@ -16,12 +16,12 @@ from modalnls.results.render import Summary, Table, check_level, number
 
 @dataclass(frozen=True)
 class Bootstrap:
-    """The replicates of a fit, each with its own start, tuning and selection.
+    """The replicates of a fit, each with its own tuning and selection.
 
     Attributes
     ----------
     params : array_like, shape (reps - n_failed, k)
-        The draws. An entry is NaN where a draw lacks the rows to identify it.
+        The draws.
     bse, selection_frequency : array_like, shape (k,)
         The draws' standard deviation, and the share in which each parameter was kept.
     function_selection_frequency : array_like
@@ -71,7 +71,7 @@ class Bootstrap:
         numbers = np.column_stack([self.estimates, self.bse, self.conf_int(alpha)])
         for name, values, kept in zip(self.draws, numbers, self.selection_frequency, strict=True):
             rows.append([str(name), *map(number, values), f"{kept:.0%}"])
-        note = f"Percentile intervals from {len(self.draws)} resamples of {self.unit}"
+        note = f"Percentile intervals from {len(self.draws)} random weightings of {self.unit}"
         return Summary([Table(rows)], [f"{note}; {self.n_failed} more failed."])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import patsy
-from scipy import stats
+from scipy import linalg, stats
 from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.stats import contrast
 
@@ -57,18 +57,23 @@ class Estimates(LikelihoodModelResults):
         with np.errstate(all="ignore"):
             return self.params / self.bse
 
+    @property
+    def df_params(self) -> Floats:
+        """Each parameter's degrees of freedom, which under CR2 and CR3 depend on the design."""
+        return self.reported.dfs
+
     @cached_property
     def pvalues(self) -> Floats:
         """Two-sided p-values from the t distribution."""
-        return 2 * stats.t.sf(np.abs(self.tvalues), self.df_resid_inference)
+        return 2 * stats.t.sf(np.abs(self.tvalues), self.df_params)
 
     def conf_int(self, alpha: float = 0.05) -> Floats:
         """Return each parameter's lower and upper limit at the level 1 - `alpha`."""
-        half = self.quantile(alpha) * self.bse
+        half = stats.t.isf(check_level(alpha) / 2, self.df_params) * self.bse
         return np.column_stack([self.params - half, self.params + half])
 
     def quantile(self, alpha: float) -> float:
-        """The t quantile of a two-sided interval at the level 1 - `alpha`."""
+        """A typical contrast's t quantile, for a two-sided interval at the level 1 - `alpha`."""
         return float(stats.t.isf(check_level(alpha) / 2, self.df_resid_inference))
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
@@ -92,20 +97,30 @@ class Estimates(LikelihoodModelResults):
         matrix, values = self._constraints(hypothesis)
         sizes = np.sqrt(np.abs(np.einsum("ij,jk,ik->i", matrix, self.matrix, matrix)))
         sizes[sizes == 0] = 1.0
-        df = self.df_resid_inference
-        if len(matrix) > df and np.linalg.matrix_rank(matrix) > df:
-            raise ValueError(
-                f"The test has {len(matrix)} restrictions, but the covariance has only "
-                f"{df:g} degrees of freedom. Use compare_restricted."
-            )
         return matrix / sizes[:, None], values / sizes
+
+    def _joint_df(self, matrix: Floats) -> tuple[int, float]:
+        """Count the independent restrictions, and their covariance's degrees of freedom."""
+        freedom, rank = self.reported.covariance.freedom, len(matrix)
+        if not (freedom.varies or rank > freedom.typical):
+            return rank, freedom.typical
+        sizes = np.where(np.isfinite(self.bse) & (self.bse > 0), self.bse, 1.0)
+        independent = linalg.orth((matrix * sizes).T).T / sizes
+        if (rank := len(independent)) > freedom.typical:
+            return rank, freedom.typical
+        with np.errstate(all="ignore"):
+            return rank, freedom.joint(self.reported.to_estimated(independent))
 
     def t_test(
         self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None
     ) -> ContrastResults:
         """Test each linear hypothesis, given as in statsmodels, such as "educ = 2 * exper"."""
-        matrix = self.matrix if cov_p is None else cov_p
-        return ContrastResults.of(super().t_test(self._constraints(r_matrix), matrix, use_t))
+        matrix, hypothesis = self.matrix if cov_p is None else cov_p, self._constraints(r_matrix)
+        test = super().t_test(hypothesis, matrix, use_t)
+        if cov_p is not None or test.distribution != "t":
+            return ContrastResults.of(test)
+        df = _shared(self.reported.df_of(hypothesis[0]))
+        return ContrastResults(effect=test.effect, t=test.statistic, sd=test.sd, df_denom=df)
 
     def wald_test(
         self,
@@ -116,10 +131,24 @@ class Estimates(LikelihoodModelResults):
         df_constraints: int | None = None,
         scalar: bool = True,
     ) -> contrast.ContrastResults:
-        """Test linear hypotheses jointly. One on a dropped parameter is refused."""
-        read = self._standardized if invcov is None else self._constraints
+        """Test linear hypotheses jointly. One on a dropped parameter is refused.
+
+        Under CR2 and CR3 this is Hotelling's test, with degrees of freedom from the design.
+        """
+        hypothesis = (self._standardized if invcov is None else self._constraints)(r_matrix)
+        rank, df = self._joint_df(hypothesis[0])
+        if invcov is None and not _testable(rank, df):
+            raise ValueError(
+                f"The test has {rank} restrictions, but the covariance has only "
+                f"{df:.3g} degrees of freedom. Use compare_restricted."
+            )
         matrix = self.matrix if cov_p is None else cov_p
-        return super().wald_test(read(r_matrix), matrix, invcov, use_f, df_constraints, scalar)
+        test = super().wald_test(hypothesis, matrix, invcov, use_f, df_constraints, scalar)
+        own = cov_p is None and invcov is None and test.distribution == "F"
+        if not (own and self.reported.covariance.freedom.varies):
+            return test
+        left = df - rank + 1
+        return contrast.ContrastResults(F=test.statistic * left / df, df_num=rank, df_denom=left)
 
     def wald_test_terms(
         self,
@@ -137,9 +166,10 @@ class Estimates(LikelihoodModelResults):
             if not positions:
                 raise ValueError(unknown("term in combine_terms:", name, [t.name for t in terms]))
             tests.append((name, identity[np.concatenate(positions)]))
-        rows, df = {}, self.df_resid_inference
+        rows = {}
         for name, hypothesis in [*tests, *(extra_constraints or [])]:
-            if (count := len(self._constraints(hypothesis)[1])) > df:
+            count, df = self._joint_df(self._standardized(hypothesis)[0])
+            if not _testable(count, df):
                 rows[name] = [np.nan, np.nan, count, df]
             else:
                 f = self.f_test(hypothesis)
@@ -184,8 +214,17 @@ class Estimates(LikelihoodModelResults):
         ContrastResults
             As from `t_test`, with `effect`, `sd`, `conf_int()` and `summary()`.
         """
-        labels, effect, sd = self.reported.delta(function)
+        labels, effect, sd, df = self.reported.delta(function)
         with np.errstate(all="ignore"):
-            test = ContrastResults(effect=effect, t=effect / sd, sd=sd, df_denom=self.reported.df)
+            test = ContrastResults(effect=effect, t=effect / sd, sd=sd, df_denom=_shared(df))
         test.c_names = labels
         return test
+
+
+def _shared(df: Floats | float) -> Any:
+    """Give one contrast's degrees of freedom as a number, as statsmodels does."""
+    return df if np.size(df) > 1 else np.asarray(df).item()
+
+
+def _testable(restrictions: int, df: float) -> bool:
+    return restrictions < df + 0.5

@@ -3,12 +3,14 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 from statsmodels.base import wrapper
 from statsmodels.base.model import LikelihoodResultsWrapper
 
@@ -19,13 +21,14 @@ from modalnls.postfit import arguments
 from modalnls.postfit.diagnosis import diagnose
 from modalnls.postfit.margins import marginal_effects
 from modalnls.postfit.record import Record
+from modalnls.postfit.refits import put_back
 from modalnls.postfit.reported import Reported
 from modalnls.postfit.resampling import replicates
 from modalnls.results import plots, stargazer
 from modalnls.results.bootstrap import Bootstrap, tabulate
 from modalnls.results.estimates import Estimates
 from modalnls.results.margins import MarginalEffects
-from modalnls.results.render import Summary
+from modalnls.results.render import Summary, check_level
 from modalnls.results.summary import Report, summarize, warning_notes
 
 if TYPE_CHECKING:
@@ -155,6 +158,28 @@ class Fitted(Estimates, ABC):
         columns = {"alpha": alphas, "df": kept, "criterion": criterion, "converged": converged}
         return pd.DataFrame(columns)
 
+    @property
+    def allowance(self) -> Any:
+        """What selection adds to the covariance, on the selected parameters not on a bound."""
+        reported = self.reported
+        shown = reported.selected & ~self.record.parameters.touched(self.record.fit.on_bound())
+        root = reported.root[shown, reported.root.shape[1] - reported.covariance.added :]
+        names = np.array(self.names, dtype=object)[shown]
+        return pd.DataFrame(root @ root.T, names, names) if reported.labelled else root @ root.T
+
+    def dropped_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Say how large each dropped effect could be, by refitting with its term put back.
+
+        The table has each dropped parameter's estimate, error, test and interval in that fit.
+        """
+        self._require_data()
+        with np.errstate(all="ignore"):
+            names, values, errors, df = put_back(self.record)
+            t, half = values / errors, stats.t.isf(check_level(alpha) / 2, df) * errors
+        columns = {"coef": values, "std_err": errors, "t": t, "pvalue": 2 * stats.t.sf(abs(t), df)}
+        limits = {"ci_lower": values - half, "ci_upper": values + half}
+        return pd.DataFrame(columns | limits, pd.Index(names, name="parameter", dtype=object))
+
     def get_robustcov_results(
         self, cov_type: Any = "HC1", use_t: bool | None = None, **cov_kwds: Any
     ) -> Any:
@@ -195,7 +220,7 @@ class Fitted(Estimates, ABC):
         self._require_data()
         with np.errstate(all="ignore"):
             effects = marginal_effects(self.record, at, method, atexog, dummy)
-        return MarginalEffects(*effects, self.df_resid_inference, method)
+        return MarginalEffects(*effects, method)
 
     def bootstrap(
         self,
@@ -206,7 +231,7 @@ class Fitted(Estimates, ABC):
         groups: Any = None,
         progress: bool = True,
     ) -> Bootstrap:
-        """Repeat the whole fit, with its tuning and selection, on resampled data.
+        """Repeat the fit, with its tuning and selection, under random weights on the rows.
 
         Parameters
         ----------
@@ -217,8 +242,8 @@ class Fitted(Estimates, ABC):
         n_jobs : int, optional
             As in joblib; -1 uses every core.
         groups : array_like or str, optional
-            Clusters to resample. By default: those of the covariance, blocks of rows under HAC,
-            and single rows otherwise.
+            Clusters whose rows share a weight. By default: those of the covariance, blocks of rows
+            under HAC, and single rows otherwise.
         progress : bool
             Whether to show a progress bar.
         """
@@ -277,6 +302,7 @@ class Fitted(Estimates, ABC):
             getattr(self, name)
         self._forget_labels()
         self.model, self.record = self.model.without_data(), self.record.without_rows()
+        self.reported = replace(self.reported, covariance=self.record.covariance)
         self.fittedvalues = self.resid = self.weights = self.row_scale = np.zeros(0)
         self.outliers = np.zeros(0, dtype=bool)
 
@@ -289,7 +315,7 @@ class ResultsWrapper(LikelihoodResultsWrapper):
     """Labels the results' arrays with the names and index of the user's data."""
 
     _wrap_attrs = {  # noqa: RUF012
-        **dict.fromkeys(["params", "bse", "tvalues", "pvalues"], "columns"),
+        **dict.fromkeys(["params", "bse", "tvalues", "pvalues", "df_params"], "columns"),
         **dict.fromkeys(["selected", "params_penalized"], "columns"),
         **dict.fromkeys(["fittedvalues", "resid", "weights", "outliers"], "rows"),
         **dict.fromkeys(["row_scale", "index_values"], "rows"),

@@ -29,7 +29,7 @@ class MarginalEffects:
     margeff: Floats
     margeff_cov: Floats
     notes: list[str]
-    df: float
+    df: Floats
     method: str
 
     @property

@@ -11,7 +11,7 @@ from modalnls.estimators.base import TuningCurve
 from modalnls.estimators.scale import OUTLIER_CUTOFF
 from modalnls.exceptions import unknown
 from modalnls.postfit.prediction import predict
-from modalnls.postfit.sensitivity import standardized_path
+from modalnls.postfit.refits import standardized_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

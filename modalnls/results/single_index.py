@@ -167,4 +167,5 @@ class IndexResults(Fitted):
             ):
                 yield f"{label}: {listing(np.array(names)[~kept], 40) or 'none'}."
             yield from summary.shrinkage_notes(self)
-            yield "Intervals and p-values take the selected model as given."
+            if not self.record.options.allowance:
+                yield summary.GIVEN

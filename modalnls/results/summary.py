@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from modalnls._typing import Mask
 from modalnls.exceptions import listing
 from modalnls.functions.index import expmodel
 from modalnls.postfit.diagnosis import cluster_effects
-from modalnls.postfit.sensitivity import shifts
 from modalnls.results.render import Facts, Summary, Table, estimates_table, number
 
 if TYPE_CHECKING:
@@ -19,7 +17,8 @@ if TYPE_CHECKING:
 
 _FORM_LEVEL = 0.01
 _MOST_NAMED = 40
-_MOST_SHIFTS = 10
+_MOST_WIDENED = 8
+GIVEN = "Intervals and p-values take the selected model as given."
 
 
 class Report(NamedTuple):
@@ -101,6 +100,7 @@ def fit_facts(results: "Fitted") -> list[tuple[str, str]]:
 def _coefficients(results: "Fitted", marks: dict[str, Mask], alpha: float) -> Table:
     exact = results.selected & results.exact
     marks = {**marks, "not identified": results.reported.unidentified, "exact": exact}
+    marks["widened"] = _widened(results)
     shown = np.flatnonzero(results.selected)
     names = [
         results.names[j] + "".join(f" ({mark})" for mark, where in marks.items() if where[j])
@@ -136,10 +136,8 @@ def _selection_notes(results: "Results") -> Iterator[str]:
         dropped += [term.name] if whole else [layout.names[j] for j in gone]
     yield f"Dropped: {listing(dropped, _MOST_NAMED) or 'none'}."
     yield from shrinkage_notes(results)
-    subject = "Other intervals" if focus else "Intervals"
-    yield f"{subject} and p-values take the selected model as given."
-    if not (results.exact or results.selected.all()) and results.converged:
-        yield from _sensitivity_notes(results)
+    if not (results.record.options.allowance or results.selected.all()):
+        yield GIVEN
 
 
 def untested_notes(results: "Fitted") -> Iterator[str]:
@@ -160,26 +158,29 @@ def shrinkage_notes(results: "Fitted") -> Iterator[str]:
         yield "The penalty still shrinks some estimates, which biases them towards zero."
 
 
-def _sensitivity_notes(results: "Results") -> Iterator[str]:
-    terms = results.record.procedure.terms
-    largest = {shift.parameter: shift for shift in shifts(results.record)[::-1]}
-    ordered = sorted(largest.values(), key=lambda shift: -shift.size)
-    for parameter, term, value, error, df, size in ordered[:_MOST_SHIFTS]:
-        half = stats.t.isf(0.025, df) * error
+def _widened(results: "Fitted") -> Mask:
+    return np.asarray(results.bse > (1 + 1e-9) * results.reported.plain_errors)
+
+
+def _inference_notes(results: "Fitted") -> Iterator[str]:
+    covariance, plain = results.record.covariance, results.reported.plain_errors
+    if len(widened := np.flatnonzero(_widened(results))):
+        errors = (f"{results.names[j]} {number(plain[j])}" for j in widened)
         yield (
-            f"With {terms.names[term]} put back, {results.names[parameter]} moves by {size:.1f} "
-            f"standard errors to {number(value)}, 95% interval [{number(value - half)}, "
-            f"{number(value + half)}]."
+            f"Widened errors allow for dropping {', '.join(covariance.responsible)}. Taking the "
+            f"selected model as given, they are: {listing(errors, _MOST_WIDENED)}. If one such "
+            "effect is the question, name it in focus=[...]."
         )
-    if rest := [results.names[shift.parameter] for shift in ordered[_MOST_SHIFTS:]]:
-        yield f"These also move by over one standard error: {listing(rest, _MOST_NAMED)}."
-    if any(shift.parameter not in terms.focus for shift in ordered):
-        yield "If such an effect is the question, name it in focus=[...]."
+    if covariance.freedom.varies and np.isfinite(dfs := results.df_params).any():
+        low, high = f"{np.nanmin(dfs):.1f}", f"{np.nanmax(dfs):.1f}"
+        span = low if low == high else f"{low} to {high}"
+        yield f"The clusters give the tests {span} degrees of freedom; see df_params."
 
 
 def fit_notes(results: "Fitted") -> Iterator[str]:
     """Say how the rows were treated, and what the fit estimates."""
     fit = results.record.fit
+    yield from _inference_notes(results)
     if results.model.dataset.weights is not None:
         yield "Rows have precision weights; the scale is that of a row with weight 1."
     if fit.spread is not None:

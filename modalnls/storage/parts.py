@@ -18,9 +18,12 @@ from modalnls.estimators.modal.spread import Spread
 from modalnls.estimators.procedure import Trace
 from modalnls.estimators.quantiles.estimator import CompositeLoss, CompositeQuantiles
 from modalnls.functions.splines import VaryingCoefficients
-from modalnls.inference.covariances import Autocorrelated, Classical, Clusters, Heteroskedastic
+from modalnls.inference.clusters import Clusters
+from modalnls.inference.covariances import Autocorrelated, Classical, Heteroskedastic
+from modalnls.inference.freedom import Freedom
 from modalnls.inference.sandwich import BlindSpots, Covariance
 from modalnls.models.quantiles import MAX_QUANTILES
+from modalnls.postfit.errors import ErrorLaw
 
 
 @dataclass(frozen=True)
@@ -63,15 +66,18 @@ PARTS = {
     ),
     "heteroskedastic": Part(Heteroskedastic, "order"),
     "classical": Part(Classical),
-    "clusters": Part(Clusters, "codes use_correction", ndim=2),
+    "clusters": Part(Clusters, "codes use_correction order called", ndim=2),
     "autocorrelation": Part(Autocorrelated, "maxlags rows use_correction order"),
     "path": Part(Trace, "alphas params criterion converged", ndim=2),
     "blind spots": Part(BlindSpots, "directions to_parameters", ndim=2),
     "covariance": Part(
         Covariance,
-        "root xi omega df estimated unidentified one_row leverage repaired blind",
+        "root xi omega freedom estimated unidentified one_row leverage repaired blind added "
+        "responsible",
         ndim=2,
     ),
+    "freedom": Part(Freedom, "typical"),
+    "error law": Part(ErrorLaw, "scale spread rows quantiles"),
     "scad": Part(SCAD, "a"),
     "mcp": Part(MCP, "a"),
     "lasso": Part(Lasso),

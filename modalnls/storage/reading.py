@@ -20,6 +20,7 @@ from modalnls.data.formula.design import MAX_COLUMNS
 from modalnls.data.formula.scope import Untrusted
 from modalnls.data.formula.syntax import split_formula
 from modalnls.estimators.procedure import Estimate, Options, Penalized
+from modalnls.inference.equations import Equations
 from modalnls.results.fitted import Fitted, ResultsWrapper
 from modalnls.storage import archive, version_1
 from modalnls.storage.cost import refuse_costly
@@ -151,6 +152,7 @@ def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None) -> Fitte
         cov_type=unpack(saved["cov type"]),
         start_params=saved["start params"],
         knots=saved["given knots"],
+        allowance=saved["allowance"],
     )
     procedure, (added, dropped, controls) = model.procedure(options), map(tuple, saved["changes"])
     estimate = Estimate(
@@ -163,8 +165,15 @@ def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None) -> Fitte
         untested=tuple(saved["untested"]),
         doubts=tuple(saved["doubts"]),
     )
-    record = model.record(procedure, estimate, unpack(saved["covariance"]))
-    results = model.results(replace(record, typical_weight=saved["typical weight"]))
+    covariance = unpack(saved["covariance"])
+    if options.cov_type.groupings:
+        # The clusters' design follows from the saved rows and fit.
+        with np.errstate(all="ignore"):
+            freedom = options.cov_type.variance(Equations.of(estimate.fit, covariance.estimated))[1]
+        covariance = replace(covariance, freedom=freedom)
+    record = model.record(procedure, estimate, covariance)
+    errors, weight = unpack(saved["errors"]), saved["typical weight"]
+    results = model.results(replace(record, typical_weight=weight, known_errors=errors))
     warned = [(name, text) for name, text in saved["warnings"] if name.endswith("Warning")]
     results.findings = [getattr(exceptions, name)(text) for name, text in warned]
     return results

@@ -17,6 +17,8 @@ def upgrade(document: dict[str, Any]) -> dict[str, Any]:
     name, dependence, nothing = fit["cov type"], fit.pop("dependence"), np.zeros((0, 0))
     if dependence is not None:
         fit["cov type"] = {"order": None, **dependence}
+        if dependence["kind"] == "clusters":
+            fit["cov type"] |= {"order": 1, "called": "cluster"}
     elif name == "nonrobust":
         fit["cov type"] = {"kind": "classical"}
     else:
@@ -35,8 +37,18 @@ def upgrade(document: dict[str, Any]) -> dict[str, Any]:
             "constant": -spread["exponent"] * spread["centre"],
         }
     blind = {"kind": "blind spots", "directions": nothing, "to_parameters": nothing}
+    freedom = {"kind": "freedom", "typical": fit["covariance"]["df"]}
     fit |= {
-        "covariance": {**fit["covariance"], "blind": blind},
+        "covariance": fit["covariance"]
+        | {"blind": blind, "freedom": freedom, "added": 0, "responsible": []},
+        "allowance": False,
+        "errors": {
+            "kind": "error law",
+            "scale": fit["scale"],
+            "spread": fit["spread"],
+            "rows": 0,
+            "quantiles": np.zeros(0),
+        },
         "untested": [],
         "typical weight": 1.0,
     }

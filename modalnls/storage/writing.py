@@ -96,5 +96,7 @@ def _fit(results: Fitted) -> dict[str, Any]:
         "start params": options.start_params,
         "cov type": pack(options.cov_type),
         "covariance": pack(record.covariance),
+        "allowance": options.allowance,
+        "errors": pack(record.errors),
         "warnings": [[type(finding).__name__, str(finding)] for finding in results.findings],
     }

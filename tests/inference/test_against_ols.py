@@ -13,10 +13,10 @@ from tests.reference import build, cases
 FORMULA = "y ~ x1 + x2 + region"
 COVARIANCES = {
     **{name: (name, {}) for name in ("nonrobust", "HC0", "HC1", "HC2", "HC3")},
-    "cluster": ("cluster", {"groups": "firm"}),
+    "cluster": ("cluster", {"groups": "firm", "use_correction": True}),
     "uncorrected": ("cluster", {"groups": "firm", "use_correction": False}),
-    "two-way": ("cluster", {"groups": ["firm", "tens"]}),
-    "HAC": ("HAC", {"maxlags": 4}),
+    "two-way": ("cluster", {"groups": ["firm", "tens"], "use_correction": True}),
+    "HAC": ("HAC", {"maxlags": 4, "use_correction": False}),
     "corrected HAC": ("HAC", {"maxlags": 2, "use_correction": True}),
 }
 
@@ -71,7 +71,8 @@ def test_everything_matches(survey, cov_type, keywords, weights):
         if cov_type == "cluster":
             close(ours.mean_ci_upper, bands["mean"] + stats.t.isf(0.025, 23) * bands.mean_se)
         else:
-            close(ours, bands)
+            shared = ours.columns if cov_type == "nonrobust" else ours.columns[:4]
+            close(ours[shared], bands[shared])
     again = result.get_robustcov_results("HC0").get_robustcov_results(cov_type, **keywords)
     close(again.pvalues, expected.pvalues)
 
@@ -112,7 +113,7 @@ def test_labels_align_and_drop_with_their_rows(small):
         data.g.drop(1),
         data.g.where(data.index != 1),
     ):
-        result = model.fit(None, cov_type="cluster", cov_kwds={"groups": groups})
+        result = model.fit(None, cov_type="CR1", cov_kwds={"groups": groups})
         assert_allclose(result.bse, [0.3187, 0.0757], atol=5e-5)
 
 

@@ -5,6 +5,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 
 from modalnls import SCAD, ConvergenceWarning, LinkModel, PenalizedModalNLS, PenalizedNLS
+from tests.reference import load
 from tests.samples import projection
 from tests.seeds import generator
 
@@ -20,7 +21,7 @@ def test_the_same_draws_for_any_number_of_jobs(survey):
     assert_array_equal(serial.params, parallel.params)
     assert not serial.params.equals(result.bootstrap(12, seed=4, progress=False).params)
     assert serial.selection_frequency["x1"] == 1 > serial.selection_frequency["z1"]
-    assert "12 resamples of rows" in str(serial.summary())
+    assert "12 random weightings of rows" in str(serial.summary())
 
 
 @pytest.mark.parametrize(
@@ -44,12 +45,28 @@ def test_errors_agree_with_the_sandwich(cov_type, keywords):
     assert_allclose(draws.conf_int(), np.quantile(draws.params, [0.025, 0.975], axis=0).T)
 
 
-def test_a_level_that_a_draw_lacks_is_not_counted_as_zero(survey):
+def test_a_rare_level_is_in_every_draw(survey):
     data = survey.assign(rare=(survey.index < 2) * 1.0, y=survey.x1 + 0.1 * survey.z1)
     data["y"] += 5 * data.rare
     draws = PenalizedNLS.from_formula("y ~ x1 + rare", data).fit().bootstrap(40, progress=False)
-    assert draws.params["rare"].isna().any()
-    assert_allclose(draws.params["rare"].dropna(), 5, atol=0.5)
+    assert_allclose(draws.params["rare"], 5, atol=0.5)
+
+
+def test_a_small_sample_is_stable():
+    """lmrob's error for capital is 0.07 to 0.12, by its setting."""
+    formula = "np.log(output) ~ np.log(labor) + np.log(capital)"
+    result = PenalizedModalNLS.from_formula(formula, load("SIC33")).fit(None)
+    errors = [result.bse.iloc[2], result.bootstrap(200, progress=False).bse.iloc[2]]
+    assert_allclose(errors, 0.095, atol=0.035)
+
+
+def test_more_columns_than_rows(rng):
+    X = rng.normal(size=(100, 200))
+    result = PenalizedModalNLS(X[:, :3].sum(axis=1) + rng.normal(size=100), X).fit()
+    draws = result.bootstrap(40, progress=False)
+    assert draws.selection_frequency[:3].min() > 0.85
+    assert draws.selection_frequency[3:][~result.selected[3:]].sum() < 1
+    assert_allclose(np.diff(draws.conf_int(0.32)[:3]).ravel() / 2, 0.1, atol=0.06)
 
 
 def test_failures_are_counted(small):

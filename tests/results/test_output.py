@@ -55,7 +55,6 @@ def test_the_summary_shows_the_fit(result):
     row = [float(cell) for cell in re.search(r"\nx1 (.*)", text)[1].split()]
     assert_allclose(row, result.summary_frame().loc["x1"].iloc[:6].astype(float), atol=1e-3)
     assert "Dropped: z1." in text
-    assert "\nIntervals and p-values take the selected model as given.\n" in text + "\n"
 
 
 def test_numbers_stay_readable():

@@ -121,7 +121,7 @@ def test_focus_does_not_hide_the_check_on_its_term(rng):
     x, z, noise = rng.normal(size=(3, 200))
     data = pd.DataFrame({"x": x, "z": z + x, "y": z + x + noise})
     model = PenalizedNLS.from_formula("y ~ x + z", data, unpenalized=["x"], focus=["Intercept"])
-    assert "With z put back, x moves" in " ".join(model.fit(alpha=100).summary().notes)
+    assert "allow for dropping z" in " ".join(model.fit(alpha=100).summary().notes)
 
 
 @pytest.mark.parametrize("model", [PenalizedNLS, PenalizedModalNLS, PenalizedCQR])
@@ -171,7 +171,7 @@ def test_no_error_where_one_cluster_decides(rng, model, design, tmp_path):
 
 def test_other_errors_are_statsmodels(rng):
     formula, data = "y ~ x + C(unit) + C(period)", panel(rng, 20, 6)
-    result = PenalizedNLS.from_formula(formula, data).fit(None, **by("unit"))
+    result = PenalizedNLS.from_formula(formula, data).fit(None, **by("unit") | {"cov_type": "CR1"})
     expected = smf.ols(formula, data).fit(**by(data.unit)).bse
     own = expected.index.str.contains("unit|Intercept")
     assert result.bse[own].isna().all()
@@ -228,7 +228,7 @@ def test_hac_follows_the_dates(rng, survey, index):
         PenalizedNLS.from_formula("y ~ x1", table).fit(None, cov_type="HAC")
         for table in (data, data.iloc[rng.permutation(240)])
     ]
-    assert_allclose(results[1].bse, expected.bse)
+    assert_allclose(results[1].get_robustcov_results("HAC", use_correction=False).bse, expected.bse)
     assert_allclose(*(result.bootstrap(3, progress=False).params for result in results))
 
 

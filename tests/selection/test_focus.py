@@ -30,14 +30,12 @@ def test_focus_keeps_the_confounder(confounded, options):
     assert "double selection: control." in " ".join(result.summary().notes)
 
 
-def test_without_focus_the_summary_gives_the_larger_models_interval(confounded):
+def test_without_focus_the_error_is_about_the_larger_models(confounded):
     result = PenalizedNLS.from_formula("y ~ d + control + z1 + z2", confounded).fit()
-    low, high = (
-        PenalizedNLS.from_formula("y ~ d + control", confounded).fit(None).conf_int().loc["d"]
-    )
-    (note,) = (note for note in result.summary().notes if "put back" in note)
-    assert note.startswith("With control put back, d moves")
-    assert f"[{low:.4f}, {high:.4f}]" in note
+    larger = PenalizedNLS.from_formula("y ~ d + control", confounded).fit(None)
+    move = result.params["d"] - larger.params["d"]
+    assert result.bse["d"] == pytest.approx(np.hypot(larger.bse["d"], move), rel=0.1)
+    assert "allow for dropping control." in " ".join(result.summary().notes)
 
 
 def test_a_term_in_focus_is_never_dropped():

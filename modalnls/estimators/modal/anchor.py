@@ -102,7 +102,7 @@ class Anchor:
             variance = problem.prediction_variance(self.beta, self.free, gram)
         found, df = studentize(residuals, weight, variance), np.zeros(n)
         df[informative(problem.rows)] = found.df[informative(problem.rows)]
-        return found._replace(df=df)
+        return found._replace(df=df if problem.rows.counts is None else df * problem.rows.counts)
 
     @property
     def undivided(self) -> Floats:

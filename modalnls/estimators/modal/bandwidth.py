@@ -15,6 +15,8 @@ from modalnls.estimators.scale import residual_sizes
 #: The bandwidths tried, in scales. Under normal errors the ends are 94% and 99.5% efficient.
 NARROWEST = 2.0
 MULTIPLES = NARROWEST * 2 ** np.linspace(0, 1, 9)
+# The fit is taken to depend on the bandwidth from this t-value on.
+_SKEW_T = 2.3
 # However noisy the variance curve is, no more than this share of efficiency is given up.
 _MOST_SLACK = 0.05
 
@@ -36,6 +38,18 @@ def relative_variance(residuals: Floats, bandwidths: Floats) -> Floats:
     return np.where(slope > 0, variance / slope**2, np.inf)
 
 
+def dependence(residuals: Floats, bandwidth: float) -> tuple[float, float]:
+    """Return the mean derivative of psi by log h, and how far to believe it, from 0 to 1.
+
+    It is zero under symmetric errors, and is believed only once it is significant.
+    """
+    _, psi, _, _ = Modal(bandwidth).at(residuals)
+    moves = psi * np.minimum((residuals / bandwidth) ** 2, 100.0)
+    moves -= psi * (moves @ psi) / max(float(psi @ psi), 1e-300)
+    t_squared = moves.sum() ** 2 / max(moves @ moves, 1e-300)
+    return float(moves.mean()), float(1 - (_SKEW_T**2 / max(t_squared, _SKEW_T**2)) ** 2)
+
+
 def widen(
     problem: Problem, first: Solution, residuals: Floats, scale: float, free: Indices, stage: Stage
 ) -> tuple[Modal, Solution]:
@@ -49,6 +63,9 @@ def widen(
         residuals = np.sort(residuals)[step // 2 :: step]
     curve = relative_variance(residuals, MULTIPLES * scale)
     slack = min(stage.slack / len(problem) ** 0.5, _MOST_SLACK)
+    if slack:
+        # Under skew, a wider bandwidth would estimate another centre.
+        slack *= 1 - dependence(residuals, NARROWEST * scale)[1]
     loss = Modal(float(MULTIPLES[curve <= curve.min() * (1 + slack)][-1] * scale))
     objective, tolerance = Objective(problem, loss), stage.tolerance
     return loss, solve(objective, first.beta, free, tolerance=tolerance, warm=True, after=first)

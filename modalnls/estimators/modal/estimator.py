@@ -17,9 +17,11 @@ from modalnls.estimators.modal.anchor import Anchor
 from modalnls.estimators.modal.search import Search
 from modalnls.estimators.modal.spread import Spread
 from modalnls.estimators.modal.spread_choice import choose_spread
+from modalnls.estimators.modal.tuning import scale_block
 from modalnls.estimators.scale import robust_scale
 from modalnls.estimators.screen import Suspects
 from modalnls.inference.checks import skewness
+from modalnls.inference.equations import Block, Equations
 
 # The estimate hardly depends on the scale, so this leaves it right to about nine digits.
 _ANCHOR_TOLERANCE = 1e-6
@@ -101,6 +103,11 @@ class ModalRegression(Estimator):
             residuals = anchor.studentized.residuals
             loss, solution = bandwidths.widen(used, anchor.solution, residuals, scale, free, stage)
         return ModalFit(problem, kept, loss, free, solution, scale, anchor.spread, suspects)
+
+    def tuning_equations(self, fit: Fit, equations: Equations) -> Block | None:
+        if self.bandwidth_rule != "auto" or self.is_exact(fit):
+            return None
+        return scale_block(fit, equations, self.bandwidth(fit))
 
     def bandwidth(self, fit: Fit) -> float:
         assert isinstance(fit.loss, Modal)

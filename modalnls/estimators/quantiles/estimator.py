@@ -25,6 +25,8 @@ _SMOOTHING = 0.5
 _OVERSMOOTHING = 2.0
 # No level's weight is quite zero, so that each intercept is determined.
 _LEAST_WEIGHT = 0.01
+# So many rows can tie on a quantile by chance, in any rounded data.
+_FEW_TIES = 6
 # Beyond this many scales, the loss is nearly a straight line.
 _LINEAR_BEYOND = 1.5
 
@@ -142,6 +144,18 @@ class CompositeQuantiles(Estimator):
     def facts(self, fit: Fit) -> list[tuple[str, float | str]]:
         return [("Quantile:", f"{self.quantiles[0]:g}")] if len(self.quantiles) == 1 else []
 
+    def discreteness(self, fit: Fit) -> str | None:
+        offsets, residuals = composite_loss(fit).offsets, fit.residuals[fit.kept]
+        ties = sum(int((np.abs(residuals - q) < 1e-7 * fit.scale).sum()) for q in offsets)
+        # A quantile's rank varies by about sqrt(n) / 2 rows; with more ties, it stays on one value.
+        if (ties - len(fit.free)) / len(offsets) < max(0.5 * len(residuals) ** 0.5, _FEW_TIES):
+            return None
+        return (
+            f"is discrete: {ties // len(offsets)} rows tie on each fitted quantile. The estimates "
+            "jump between its values, so their standard errors and tests do not hold. Use "
+            "PenalizedModalNLS or PenalizedNLS."
+        )
+
     def _tune(
         self, whole: Problem, kept: Mask, beta: Floats, free: Indices, tolerance: float
     ) -> Fit:
@@ -188,8 +202,8 @@ class CompositeQuantiles(Estimator):
         )
 
     def polish(self, fit: Fit, shrinkage: Shrinkage | None = None) -> Fit:
-        if fit.problem.g.ridge is not None:
-            # A linear program cannot hold a ridge, so the smoothed loss's solution stands.
+        if fit.problem.g.ridge is not None or fit.problem.rows.counts is not None:
+            # The linear program holds no ridge or counts, so the smoothed loss's solution stands.
             return fit
         loss = composite_loss(fit)
         # Where n times a level is whole, a range of intercepts ties; this picks its lower end.

@@ -84,8 +84,9 @@ class IndexMap(ParameterMap):
     def touched(self, marked: Mask) -> Mask:
         return np.full(self.size, marked[: self.g.first].any())
 
-    def undetermined(self, fit: Fit) -> Mask:
-        return np.zeros(self.size, dtype=bool)
+    @property
+    def shown(self) -> int:
+        return self.g.first
 
     def selected(self, fit: Fit) -> Mask:
         return np.concatenate(self.g.masks(fit.free))
@@ -118,6 +119,9 @@ class IndexProcedure(Procedure):
 
     def parameters(self, fit: Fit) -> ParameterMap:
         return IndexMap(len(self.structure.index_columns), spline_of(fit))
+
+    def terms_of(self, fit: Fit) -> Terms:
+        return self.structure.terms(spline_of(fit))
 
     def run(self) -> Estimate:
         """Search for the direction, fit and select, and search harder if the result is doubtful."""

@@ -1,0 +1,89 @@
+"""The law of a new row's error, from the residuals' own shape and the fitted spread."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy import special, stats
+
+from modalnls._typing import Floats, Mask
+from modalnls.core.fit import Fit, SpreadModel
+from modalnls.core.losses import Squared
+from modalnls.estimators.modal.anchor import LOOSE, ROUGHLY, Anchor
+from modalnls.estimators.modal.bandwidth import corrected_residuals
+from modalnls.estimators.modal.spread_choice import choose_spread
+from modalnls.estimators.procedure import Procedure
+
+_POINTS = 101
+# Outliers are gross, and no part of the law, beyond a gap of this ratio between two residuals.
+_GAP = 1.6
+# With this many rows, the residuals' quantiles and Student's count alike.
+_EVEN_ROWS = 30
+
+
+@dataclass(frozen=True, eq=False)
+class ErrorLaw:
+    """The errors of a row with weight 1, over its relative `spread`.
+
+    Attributes
+    ----------
+    scale : float
+        Their standard deviation, if they are normal.
+    rows : int
+        How many residuals the quantiles come from; 0 takes the errors as normal.
+    quantiles : ndarray
+        At evenly spaced normal scores, out to the probability 1 / (rows + 1) at either end.
+    """
+
+    scale: float
+    spread: SpreadModel | None = None
+    rows: int = 0
+    quantiles: Floats = field(default_factory=lambda: np.zeros(0))
+
+    @classmethod
+    def of(cls, fit: Fit, procedure: Procedure, outliers: Mask) -> "ErrorLaw":
+        """Estimate the law. Least squares with the classical covariance keeps the normal one."""
+        estimator, spread, used = procedure.options.estimator, fit.spread, fit.used
+        classical = isinstance(fit.loss, Squared) and not procedure.options.cov_type.robust
+        if classical or estimator.is_exact(fit) or not fit.solution.converged:
+            return cls(fit.scale, spread)
+        fitted, scale = fit.solution.fitted, fit.scale
+        errors = corrected_residuals(fit.objective, fit.beta, fit.free, fitted)
+        if not estimator.rejects:
+            # These fits take no spread, but a new row's interval needs one.
+            anchor = Anchor.at(used, fit.beta, fit.free, None, LOOSE)
+            for factors in (None, procedure.start.factors):
+                anchor = choose_spread(anchor.settled(ROUGHLY), factors, False)
+            if (spread := anchor.spread) is not None:
+                errors, scale = errors / spread.on(used.rows, fitted), anchor.scale
+        if estimator.rejects or estimator.may_exclude:
+            errors = _without_gross(errors, outliers[fit.kept])
+        levels = special.ndtr(_scores(len(errors)))
+        return cls(scale, spread, len(errors), np.quantile(errors, levels, method="weibull"))
+
+    def limits(self, alpha: float, df: float) -> Floats:
+        """Return the quantiles at alpha / 2, 1 / 2 and 1 - alpha / 2."""
+        levels = np.array([alpha / 2, 0.5, 1 - alpha / 2])
+        normal = self.scale * stats.t.ppf(levels, df)
+        if not self.rows:
+            return np.asarray(normal)
+        found = np.interp(special.ndtri(levels), _scores(self.rows), self.quantiles)
+        # Beyond the last residual, the tails go on as Student's do.
+        reach = stats.t.isf(alpha / 2, df) / stats.t.isf(1 / (self.rows + 1), df)
+        found = found[1] + (found - found[1]) * max(reach, 1.0)
+        trust = 1 / (1 + (_EVEN_ROWS / self.rows) ** 4)
+        return np.asarray(trust * found + (1 - trust) * normal)
+
+
+def _scores(rows: int) -> Floats:
+    return np.linspace(-1, 1, _POINTS) * special.ndtri(rows / (rows + 1))
+
+
+def _without_gross(errors: Floats, outliers: Mask) -> Floats:
+    """Leave out the outliers that lie apart. Those that continue a long tail stay."""
+    keep = np.isfinite(errors)
+    for side in (errors, -errors):
+        order = np.argsort(side)
+        sizes = side[order]
+        apart = outliers[order][1:] & (sizes[1:] > _GAP * np.abs(sizes[:-1]))
+        keep &= side < sizes[1:][apart].min(initial=np.inf)
+    return errors[keep]
