@@ -9,7 +9,7 @@ from scipy import stats
 
 from benchmarks.designs import paper
 from benchmarks.runner import Runner
-from benchmarks.table import Row, failures, mean
+from benchmarks.table import Row, failures, mean, share
 from modalnls import PenalizedCQR, PenalizedModalNLS, PenalizedNLS
 
 MODELS = {"MR": PenalizedModalNLS, "PLS": PenalizedNLS, "WCQR": PenalizedCQR}
@@ -48,9 +48,11 @@ def _trial(method: str, n: int, law: str, rng: Generator) -> dict[str, float]:
     draw = paper(rng, n, dimension(n), law)
     if method == "oracle":
         oracle = draw.oracle()
-        return {**oracle.score(oracle.fit(penalty=None)), "C": dimension(n) - 3}
+        scores = oracle.score(oracle.fit(penalty=None))
+        return {**scores, "C": dimension(n) - 3, "theorem": scores["coverage"]}
     result = draw.fit(MODELS[method])
-    return {**draw.score(result), "t": (result.params[0] - 1) / result.bse[0]}
+    t = (result.params - draw.truth)[:3] / result.reported.plain_errors[:3]
+    return {**draw.score(result), "t": t[0], "theorem": np.mean(np.abs(t) <= result.quantile(0.05))}
 
 
 def _rmse(results: pd.DataFrame, p: int) -> str:
@@ -73,6 +75,7 @@ def table_one(runner: Runner) -> list[Row]:
                     "C": mean(results["C"]),
                     "IC": mean(results["IC"]),
                     "coverage": mean(results["coverage"]),
+                    "Theorem 2's": share(results["theorem"]),
                     "failed": failures(results),
                     "paper: RMSE, C, IC": "{:.4f}, {:.3f}, {:g}".format(*theirs),
                 }
