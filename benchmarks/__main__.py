@@ -15,6 +15,7 @@ STUDIES = (
     "small_samples",
     "inference",
     "intervals",
+    "panels",
     "single_index",
     "comparison",
     "real_data",

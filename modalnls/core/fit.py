@@ -8,10 +8,11 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.absorbed import Descent
 from modalnls.core.losses import Loss, LossTerms
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
-from modalnls.core.solver import Solution, solve
+from modalnls.core.solver import TIGHT, Solution, solve
 
 AnyFit = TypeVar("AnyFit", bound="Fit")
 
@@ -107,3 +108,11 @@ class Fit:
     def solved(self: AnyFit, beta: Floats, free: Indices, **options: Any) -> AnyFit:
         """Return the fit of the parameters at `free`, from `beta`, with the same tuning."""
         return replace(self, free=free, solution=solve(self.objective, beta, free, **options))
+
+    def refitted(self: AnyFit, beta: Floats, free: Indices, tolerance: float = TIGHT) -> AnyFit:
+        """Do as `solved` does, but fit absorbed effects anew, and not just to first order."""
+        if not self.problem.g.label_columns:
+            return self.solved(beta, free, tolerance=tolerance)
+        descent = Descent(self.problem, beta, free, self.kept)
+        problem, solution = descent.result(self.loss, descent.run(self.loss, tolerance))
+        return replace(self, problem=problem, free=free, solution=solution)

@@ -1,6 +1,6 @@
 """A response and columns given as arrays, lists or tables."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,10 @@ from modalnls.exceptions import listing
 _LARGEST_COPY = 10_000_000
 
 
-def read_arrays(endog: Any, exog: Any, weights: Any, missing: str, name: str = "exog") -> Dataset:
-    """Check and convert `endog` and `exog`. A large float64 `exog` is not copied."""
+def read_arrays(
+    endog: Any, exog: Any, weights: Any, missing: str, name: str = "exog", only: Mask | None = None
+) -> Dataset:
+    """Check and convert `endog` and `exog`, or `only` some rows. A large one is not copied."""
     indexed = is_pandas(endog), is_pandas(exog)
     endog, exog = as_pandas(endog), as_pandas(exog)
     response, table = as_series(endog, "endog"), as_table(exog, name)
@@ -41,6 +43,7 @@ def read_arrays(endog: Any, exog: Any, weights: Any, missing: str, name: str = "
     precision = read_weights(rows, weights)
     gaps = {str(response.name): np.isnan(y), **missing_cells(X, columns)}
     rows = rows.complete(gaps, precision, missing)
+    rows = rows if only is None else replace(rows, used=rows.used & only)
     if not rows.used.all():
         y, X = y[rows.used], X[rows.used]
     elif X.size <= _LARGEST_COPY:
@@ -129,7 +132,7 @@ class ColumnEncoder:
             data = data.to_frame().T
         if np.isscalar(data):
             data = [data]
-        table = as_table(as_mapping(data), "exog")
+        table = whole = as_table(as_mapping(data), "exog")
         labels = list(map(_as_name, table.columns))
         tabular = isinstance(data, pd.DataFrame | dict)
         if tabular and (self.named or set(self.columns) <= set(labels)):
@@ -145,7 +148,9 @@ class ColumnEncoder:
             )
         X = numeric_matrix(table, self.columns)
         complete = ~np.isnan(np.abs(X).sum(axis=1))
-        rows = UserRows(table.index, complete, tabular or is_pandas(data), table)
+        rows = UserRows(
+            table.index, complete, tabular or is_pandas(data), whole if tabular else table
+        )
         X = X if complete.all() else X[complete]
         require_finite(X, self.columns, rows.labels)
         return X, rows

@@ -1,5 +1,6 @@
 """The checked data of a model, and the link back to the user's rows."""
 
+import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -9,8 +10,9 @@ import pandas as pd
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.data.columns import LARGEST, as_numbers, describe_row
+from modalnls.data.factors import Factors, Interaction, Labels, WithLabels
 from modalnls.data.tables import as_table, is_pandas
-from modalnls.exceptions import unknown
+from modalnls.exceptions import listing, unknown
 from modalnls.functions.base import MeanFunction
 
 
@@ -130,6 +132,47 @@ def read_weights(rows: UserRows, weights: Any) -> Floats | None:
     return values
 
 
+def read_labels(absorb: Any, rows: UserRows) -> Labels:
+    """Read names such as "firm" or "industry:year", columns of labels, or a table of them."""
+    if isinstance(absorb, Labels):
+        return absorb
+    several = isinstance(absorb, list | tuple) and (
+        len(absorb) != len(rows.used) or np.ndim(absorb[0])
+    )
+    if several or isinstance(absorb, str):
+        items: list[Any] = [absorb] if isinstance(absorb, str) else list(absorb)
+    else:
+        table = as_table(absorb, "absorb")
+        items = [table.iloc[:, j] for j in range(table.shape[1])]
+        if not is_pandas(absorb):
+            items = [
+                {item.name: item.to_numpy()} if isinstance(item.name, str) else item.to_numpy()
+                for item in items
+            ]
+    if not items:
+        raise ValueError("absorb names no factor.")
+    columns: dict[str, pd.Series] = {}
+    factors = []
+    known = [] if rows.table is None else names_in(rows.table)
+    for number, item in enumerate(items, 1):
+        if isinstance(item, str | Interaction):
+            names = (
+                list(item)
+                if isinstance(item, Interaction)
+                else [item]
+                if item in known
+                else re.split(r"\s*[:^]\s*", item)
+            )
+            columns |= {name: rows.align(name, "absorb").rename(name) for name in names}
+        else:
+            column = rows.align(item, "absorb")
+            own = isinstance(column.name, str) and column.name not in ("absorb", *columns)
+            names = [str(column.name) if own else f"factor{number}"]
+            columns[names[0]] = column.rename(names[0])
+        factors.append(tuple(dict.fromkeys(names)))
+    return Labels(columns, list(dict.fromkeys(factors)))
+
+
 class Term(NamedTuple):
     """Columns of X, or parameters, that belong together, such as a factor's dummies."""
 
@@ -166,6 +209,10 @@ class Dataset:
         Every column that a formula names, for the rows in use.
     weights_name : str or None
         The column of the weights, if they were given by name; new tables may have it too.
+    absorbed : Factors or None
+        The factors whose effects are absorbed. Their places follow X's columns when it is encoded.
+    absorbed_columns : tuple of int
+        The columns, but for a constant, that those effects leave nothing of.
     """
 
     y: Floats
@@ -180,6 +227,8 @@ class Dataset:
     variables: pd.DataFrame
     sources: dict[str, pd.Series] = field(default_factory=dict)
     weights_name: str | None = None
+    absorbed: Factors | None = None
+    absorbed_columns: tuple[int, ...] = ()
 
     @property
     def factors(self) -> list[Indices]:
@@ -188,9 +237,34 @@ class Dataset:
 
     def encode(self, exog: Any) -> tuple[Floats, UserRows]:
         """Return X for the complete rows of new data, or for the rows in use if None."""
-        if exog is not None:
-            return self.encoder.encode(exog)
-        return self.X, UserRows.every(self.rows.labels, self.rows.labelled)
+        if exog is None:
+            X = self.X if self.absorbed is None else np.hstack([self.X, self.absorbed.places.T])
+            return X, UserRows.every(self.rows.labels, self.rows.labelled)
+        X, rows = self.encoder.encode(exog.exog if isinstance(exog, WithLabels) else exog)
+        if self.absorbed is None:
+            return X, rows
+        if isinstance(exog, WithLabels) and exog.labels is None:
+            return np.hstack([X, np.full((len(X), len(self.absorbed.levels)), -1.0)]), rows
+        names, every = (
+            list(self.absorbed.labels.columns),
+            replace(rows, used=np.ones_like(rows.used)),
+        )
+        if isinstance(exog, WithLabels):
+            columns = list(read_labels(exog.labels, every).columns.items())
+            if len(columns) != len(names):
+                raise ValueError(f"absorb must hold the labels of {listing(names)}.")
+            given = (
+                dict(columns)
+                if set(dict(columns)) == set(names)
+                else {n: c for n, (_, c) in zip(names, columns, strict=True)}
+            )
+        elif rows.table is not None and set(names) <= set(names_in(rows.table)):
+            given = {name: column_of(rows.table, name) for name in names}
+        else:
+            raise ValueError(f"The new rows need their {listing(names)}, as columns or in absorb=.")
+        places = self.absorbed.place(given)
+        used = rows.used & ~np.isnan(places).any(axis=1)
+        return np.hstack([X[used[rows.used]], places[used]]), replace(rows, used=used)
 
     def evaluate(self, g: MeanFunction, beta: Floats, exog: Any) -> Any:
         """Return g for each row of `exog`, with NaN for an incomplete one."""
@@ -205,5 +279,13 @@ class Dataset:
         rows = UserRows.every(pd.RangeIndex(0), self.rows.labelled)
         y, X, variables = np.zeros(0), np.zeros((0, self.X.shape[1])), pd.DataFrame()
         return replace(
-            self, y=y, X=X, weights=None, levels={}, rows=rows, variables=variables, sources={}
+            self,
+            y=y,
+            X=X,
+            weights=None,
+            levels={},
+            rows=rows,
+            variables=variables,
+            sources={},
+            absorbed=self.absorbed and self.absorbed.emptied(),
         )

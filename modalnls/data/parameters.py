@@ -35,7 +35,8 @@ class Layout:
         terms = [Term(p.name, np.array([j])) for j, p in enumerate(parameters) if p.column is None]
         for term in data.terms:
             if positions := [owner[column] for column in term.positions if column in owner]:
-                terms.append(term._replace(positions=np.array(positions)))
+                coding = term.coding if len(positions) == len(term.positions) else None
+                terms.append(term._replace(positions=np.array(positions), coding=coding))
         constant = constant_columns(data.X)
         intercepts = np.array([p.column is not None and constant[p.column] for p in parameters])
         return cls(names, sorted(terms, key=lambda term: term.positions[0]), intercepts)

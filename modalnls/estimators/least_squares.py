@@ -27,24 +27,26 @@ class LeastSquares(Estimator):
         if beta is None:
             beta = best_descent(problem, self.loss, start.guesses(problem, free), free)
         solution = solve(Objective(problem, self.loss), beta, free, tolerance=stage.tolerance)
-        return _scaled(
+        return self.scaled(
             Fit(problem, np.ones(len(problem), dtype=bool), self.loss, free, solution, 0)
         )
 
     def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, stage: Stage) -> Fit:
-        return _scaled(fit.solved(beta, free, tolerance=stage.tolerance, after=fit.solution))
+        return self.scaled(fit.solved(beta, free, tolerance=stage.tolerance, after=fit.solution))
 
     def polish(self, fit: Fit, shrinkage: Shrinkage | None = None) -> Fit:
-        return _scaled(fit) if shrinkage is None else fit
+        return self.scaled(fit) if shrinkage is None else fit
 
     def outliers(self, fit: Fit) -> Mask:
-        scale = robust_scale(fit.problem.rows, fit.residuals, len(fit.free))
+        scale = robust_scale(
+            fit.problem.rows, fit.residuals, len(fit.free) + fit.problem.g.absorbed_df
+        )
         return np.abs(fit.residuals) > OUTLIER_CUTOFF * scale
 
     def is_exact(self, fit: Fit) -> bool:
         return fit.scale <= 0.01 * fit.problem.rows.resolution
 
-
-def _scaled(fit: Fit) -> Fit:
-    variance = 2 * fit.solution.loss / (len(fit.problem) - len(fit.free))
-    return replace(fit, scale=float(np.sqrt(variance)))
+    def scaled(self, fit: Fit) -> Fit:
+        """Set a fit's scale."""
+        df = len(fit.problem) - len(fit.free) - fit.problem.g.absorbed_df
+        return replace(fit, scale=float(np.sqrt(2 * fit.solution.loss / max(df, 1))))

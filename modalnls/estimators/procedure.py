@@ -127,7 +127,9 @@ class Procedure:
     def is_feasible(self) -> bool:
         """Say whether there are rows enough."""
         n = len(self.problem)
-        return n > self.terms.size or (self.options.penalty is not None and is_wide(n, self.terms))
+        return n - self.problem.g.absorbed_df > self.terms.size or (
+            self.options.penalty is not None and is_wide(n, self.terms)
+        )
 
     def run(self) -> Estimate:
         """Estimate. Floating-point warnings are the caller's to silence."""

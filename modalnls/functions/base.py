@@ -30,6 +30,8 @@ class MeanFunction(ABC):
     positive_inputs: bool = False
     #: A matrix R, if half the squared length of R @ beta is to be added to every loss.
     ridge: Floats | None = None
+    #: How many of X's last columns hold absorbed factors' levels.
+    label_columns: int = 0
 
     @abstractmethod
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:
@@ -58,6 +60,19 @@ class MeanFunction(ABC):
     def linear_blocks(self) -> list[slice]:
         """List the sets of columns that g uses only through a linear combination."""
         return []
+
+    def restricted(self, kept: Indices, size: int) -> "MeanFunction":
+        """Hold all of its `size` parameters but those at `kept` at zero."""
+        return Restricted(self, kept, size)
+
+    @property
+    def absorbed_df(self) -> int:
+        """The degrees of freedom that absorbed effects take."""
+        return 0
+
+    def absorbed_variance(self, X: Floats, beta: Floats) -> Floats:
+        """Return the variance that absorbed effects give each value, in error variances."""
+        return np.zeros(len(X))
 
     def __call__(self, X: Any, beta: Any) -> Floats:
         """Evaluate g on anything array-like."""
@@ -91,6 +106,9 @@ class Restricted(MeanFunction):
 
     def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
         return self.full.linearize(X, self.embed(beta), self.kept[free])
+
+    def factored(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Any, Floats]:
+        return self.full.factored(X, self.embed(beta), self.kept[free])
 
     def guesses(self, X: Floats, y: Floats) -> list[Floats]:
         return [guess[self.kept] for guess in self.full.guesses(X, y)]

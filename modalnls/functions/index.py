@@ -25,6 +25,10 @@ class IndexFunction(MeanFunction):
         """Return the link's derivative, or None where it is 1 throughout."""
         return None
 
+    def inverse(self, y: Floats) -> Floats:
+        """Return the index at which the link gives y, well enough for a start; NaN if none does."""
+        return y
+
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:
         return [Parameter(name, j) for j, name in enumerate(columns)]
 
@@ -63,6 +67,9 @@ class Exponential(IndexFunction):
 
     def slope(self, index: Floats, value: Floats) -> Floats:
         return value
+
+    def inverse(self, y: Floats) -> Floats:
+        return np.log(np.where(y > 0, y, np.nan))
 
     def guesses(self, X: Floats, y: Floats) -> list[Floats]:
         positive = y > 0

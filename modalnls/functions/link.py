@@ -51,6 +51,19 @@ class LinkModel(IndexFunction):
             return np.asarray(self._derivative(index)) + np.zeros(len(index))
         return self._complex_step(index) if self._analytic else self._difference(index, 6e-6)
 
+    def inverse(self, y: Floats) -> Floats:
+        sizes = np.geomspace(1e-6, 1e9, 3000)
+        grid = np.r_[sizes, -sizes]
+        values = self.link(grid)
+        # Where the link is not monotone, the branch of positive indexes is taken.
+        useful = (np.abs(self.slope(grid, values)) > 1e-12) & np.isfinite(values)
+        useful &= (grid > 0) | ~(
+            (values >= np.nanmin(values[: len(sizes)]))
+            & (values <= np.nanmax(values[: len(sizes)]))
+        )
+        order = np.argsort(values[useful])
+        return np.asarray(np.interp(y, values[useful][order], grid[useful][order], np.nan, np.nan))
+
     def guesses(self, X: Floats, y: Floats) -> list[Floats]:
         miss = np.nan_to_num(np.abs(self.link(_PROBES) - np.median(y)), nan=np.inf)
         # Where the link is flat the solver could not move, so the smallest good index is taken.

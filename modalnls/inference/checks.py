@@ -90,6 +90,18 @@ def skewness(fit: Fit) -> float:
     return skew if abs(skew) > max(0.1, 3 * np.sqrt(1.15 / len(residuals))) else 0.0
 
 
+def _tangent(smaller: Fit, kept: Indices, larger: Fit) -> Floats:
+    """Return the smaller fit's Jacobian; under one link, with the larger fit's slopes."""
+    slopes = [
+        fit.problem.g.factored(fit.problem.rows.columns(), fit.beta, kept[:0])[1]
+        for fit in (smaller, larger)
+    ]
+    jacobian = smaller.problem.jacobian(smaller.beta, kept)
+    if smaller.problem.g.name != larger.problem.g.name or any(slope is None for slope in slopes):
+        return jacobian
+    return jacobian * np.nan_to_num(slopes[1] / slopes[0], posinf=0.0, neginf=0.0)[:, None]
+
+
 def nested_test(
     larger: Fit, free: Indices, smaller: Fit, kept: Indices, kind: CovarianceType, allowance: Floats
 ) -> tuple[float, float, float]:
@@ -109,7 +121,7 @@ def nested_test(
     allowance = equations.from_parameters @ allowance
     inner = inverse @ kind.meat(observed) @ inverse + allowance @ allowance.T
     weighted = equations.basis.T * equations.weight
-    tangent = smaller.problem.jacobian(smaller.beta, kept) * larger.kept[:, None]
+    tangent = _tangent(smaller, kept, larger) * larger.kept[:, None]
     tangent = weighted @ (tangent @ factorize(tangent, equations.weight)[0])
     df = tangent.shape[0] - tangent.shape[1]
     if df < 1:

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from modalnls._typing import Floats, Indices
+from modalnls.core.problem import Problem
+from modalnls.functions.absorbed import Absorbed
 from modalnls.inference.covariances import CovarianceType
 from modalnls.inference.equations import Equations
 from modalnls.inference.freedom import Freedom, Spectrum, cluster_sums
 
 # Along a direction in which one cluster has this leverage, its residuals show 1% of its errors.
-_BLIND_LEVERAGE = 0.99
+_BLIND_LEVERAGE, _SUSPECT_LEVERAGE = 0.99, 0.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,20 +81,26 @@ class Clusters(CovarianceType):
     def variance(self, equations: Equations) -> tuple[Floats, Freedom]:
         if self.order == 1 or not equations.basis.size:
             return super().variance(equations)
-        scores, spectra = np.nan_to_num(equations.scores), []
-        total = np.zeros((scores.shape[1],) * 2)
+        (n, k), spectra = equations.basis.shape, []
+        total = np.zeros((k, k))
         for sign, codes in self._signed:
-            spectrum = Spectrum.of(equations, codes, (self.order - 1) / 2)
-            sums = spectrum.corrected(cluster_sums(scores, codes))
-            total += sign * (sums.T @ sums)
+            wider, uncounted = _with_crossing_effects(equations, codes)
+            spectrum = Spectrum.of(wider, codes, (self.order - 1) / 2)
+            sums = spectrum.corrected(cluster_sums(np.nan_to_num(wider.scores), codes))[:, :k]
+            total += sign * (sums.T @ sums) * (n / max(n - uncounted, 1))
             if sign > 0:
                 safe = self.called == "cluster"
-                spectra.append(spectrum.correlated(equations, codes) if safe else spectrum)
+                spectra.append(spectrum.correlated(wider, codes) if safe else spectrum)
         return total, Freedom(self.meat_df, tuple(spectra), equations.to_parameters)
 
     def corrected(self, equations: Equations) -> Equations:
         n, k = equations.basis.shape
-        return equations.rescaled(np.sqrt((n - 1) / (n - k))) if self.use_correction else equations
+        k += equations.absorption.rank_beyond(self.codes) if equations.absorption else 0
+        return (
+            equations.rescaled(np.sqrt((n - 1) / max(n - k, 1)))
+            if self.use_correction
+            else equations
+        )
 
     def df(self, equations: Equations) -> float:
         return self.meat_df
@@ -101,12 +109,18 @@ class Clusters(CovarianceType):
         """They are the eigenvectors of a cluster's part of the hat matrix with eigenvalue 1."""
         found, root = {}, np.sqrt(equations.weight)
         for way, codes in enumerate(self.codes):
-            members = _members(codes)
-            for code in np.flatnonzero(np.bincount(codes, equations.leverage) > _BLIND_LEVERAGE):
+            # Absorbed effects can make up the rest of a leverage that is already large.
+            if np.bincount(codes, equations.leverage).max() < _SUSPECT_LEVERAGE:
+                continue
+            members, wider = _members(codes), _with_crossing_effects(equations, codes)[0]
+            for code in np.flatnonzero(np.bincount(codes, wider.leverage) > _BLIND_LEVERAGE):
                 rows = members[code]
-                block = equations.basis[rows] * root[rows, None]
+                block = wider.basis[rows] * root[rows, None]
                 _, values, vectors = np.linalg.svd(block, full_matrices=False)
-                if (whole := values**2 > _BLIND_LEVERAGE).any():
+                vectors = vectors[:, : equations.basis.shape[1]]
+                if (
+                    whole := (values**2 > _BLIND_LEVERAGE) & (np.abs(vectors).sum(axis=1) > 0.1)
+                ).any():
                     found[self.describe(way, int(code))] = vectors[whole].T
         return found
 
@@ -126,6 +140,23 @@ class Clusters(CovarianceType):
         """A cluster's rows count alike. Two ways, the counts multiply (Owen and Eckles 2012)."""
         draws = [random.exponential(size=codes.max() + 1)[codes] for codes in self.codes]
         return np.asarray(np.prod(draws, axis=0))
+
+
+def whole_units(problem: Problem, kind: CovarianceType) -> CovarianceType:
+    """Return what folds and the bootstrap keep together: the clusters, or else absorbed units."""
+    if kind.groupings or not isinstance(g := problem.g, Absorbed):
+        return kind
+    places = g.places(problem.rows.columns())[np.argmax(g.sizes)]
+    return Clusters((places - places.min(),))
+
+
+def _with_crossing_effects(equations: Equations, codes: Indices) -> tuple[Equations, int]:
+    """Add the absorbed effects that cross the clusters to the basis, or count them if too many."""
+    if (absorption := equations.absorption) is None:
+        return equations, 0
+    if (columns := absorption.basis_beyond(codes)) is None:
+        return equations, absorption.rank_beyond((codes,))
+    return equations.along(np.hstack([equations.basis, columns])), 0
 
 
 def _members(codes: Indices) -> list[Indices]:

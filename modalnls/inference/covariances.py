@@ -7,7 +7,7 @@ from statsmodels.stats.sandwich_covariance import S_hac_simple
 
 from modalnls._typing import Floats, Indices
 from modalnls.inference.equations import FULL_LEVERAGE, Equations
-from modalnls.inference.freedom import Freedom
+from modalnls.inference.freedom import Freedom, Spectrum
 
 
 class CovarianceType:
@@ -36,7 +36,7 @@ class CovarianceType:
 
     def df(self, equations: Equations) -> float:
         """Return the degrees of freedom of a test."""
-        return len(equations.basis) - equations.basis.shape[1]
+        return equations.residual_df
 
     def variance(self, equations: Equations) -> tuple[Floats, Freedom]:
         """Return the corrected meat, and its degrees of freedom."""
@@ -83,19 +83,27 @@ class Heteroskedastic(CovarianceType):
         return f"HC{self.order}"
 
     def corrected(self, equations: Equations) -> Equations:
-        n, k = equations.basis.shape
         if self.order < 2:
-            return equations.rescaled((n / (n - k)) ** (self.order / 2))
+            return equations.rescaled(
+                (len(equations.psi) / equations.residual_df) ** (self.order / 2)
+            )
         lone, psi = equations.leverage > FULL_LEVERAGE, equations.psi
-        inflated = equations.rescaled(
-            np.where(lone, 1, 1 - equations.leverage) ** ((1 - self.order) / 2)
-        )
+        inflated = equations.rescaled(_inflation(equations, (self.order - 1) / 2))
         # Such a row's residual is zero by construction, so the others' variance stands in.
         pooled = np.sqrt(psi @ psi / equations.classical_df)
         return replace(inflated, psi=np.where(lone, pooled, inflated.psi))
 
     def blind_directions(self, equations: Equations) -> dict[str, Floats]:
         return super().blind_directions(equations) if self.order < 2 else {}
+
+
+def _inflation(equations: Equations, power: float) -> Floats:
+    """Undo each row's leverage. Absorbed effects count as in HC2: HC3 would count them twice."""
+    left = 1.0 if equations.absorption is None else 1 - equations.absorption.leverage
+    own = np.minimum(equations.leverage / left, np.maximum(equations.leverage, 0.99))
+    return np.asarray(
+        np.where(equations.leverage > FULL_LEVERAGE, 1, 1 - own) ** -power / np.sqrt(left)
+    )
 
 
 @dataclass(frozen=True)
@@ -145,14 +153,22 @@ class Autocorrelated(CovarianceType):
         return np.asarray(S_hac_simple(scores, nlags=self.maxlags))
 
     def corrected(self, equations: Equations) -> Equations:
-        n, k = equations.basis.shape
         if self.use_correction is None:
-            lone = equations.leverage > FULL_LEVERAGE
-            return equations.rescaled(1 / np.where(lone, 1, 1 - equations.leverage))
-        return equations.rescaled(np.sqrt(n / (n - k))) if self.use_correction else equations
+            return equations.rescaled(_inflation(equations, 1.0))
+        factor = np.sqrt(len(equations.psi) / equations.residual_df)
+        return equations.rescaled(factor) if self.use_correction else equations
 
     def df(self, equations: Equations) -> float:
         return min(super().df(equations), self.meat_df if self.use_correction is None else np.inf)
+
+    def variance(self, equations: Equations) -> tuple[Floats, Freedom]:
+        """A contrast has the degrees of freedom of blocks as long as the window is wide."""
+        meat, freedom = super().variance(equations)
+        if self.use_correction is not None or not (self.maxlags and equations.basis.size):
+            return meat, freedom
+        times = np.arange(self.rows) if self.order is None else np.argsort(self.order)
+        blocks = Spectrum.of(equations, (times * (self.meat_df / self.rows)).astype(int), 0.5)
+        return meat, Freedom(freedom.typical, (blocks,), equations.to_parameters)
 
     @property
     def meat_df(self) -> float:

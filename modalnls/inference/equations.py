@@ -14,6 +14,7 @@ from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.algebra import factorize
 from modalnls.core.fit import Fit
 from modalnls.core.losses import LossTerms
+from modalnls.inference.absorbed import Absorption
 
 #: A row with a leverage above this is fitted exactly, whatever its response.
 FULL_LEVERAGE = 1 - 1e-7
@@ -55,6 +56,8 @@ class Equations:
         The divisor of the classical variance.
     passed_on : ndarray, shape (n, k), or 0
         What each row adds to the scores through stacked blocks.
+    absorption : Absorption or None
+        The absorbed effects, which `basis` and `leverage` leave out.
     """
 
     basis: Floats
@@ -68,6 +71,7 @@ class Equations:
     collinear: Mask
     classical_df: int
     passed_on: Floats | float = 0.0
+    absorption: Absorption | None = None
 
     @classmethod
     def of(cls, fit: Fit, free: Indices, terms: LossTerms | None = None) -> "Equations":
@@ -77,11 +81,27 @@ class Equations:
         jacobian[~fit.kept] = 0.0
         ridge = np.zeros((0, len(free))) if ridge is None else ridge[:, free]
         out, back, collinear = factorize(jacobian, weight, ridge)
-        df = len(fit.used) - len(back) * fit.loss.counts_parameters
+        df = len(fit.used) - len(back) * fit.loss.counts_parameters - fit.problem.g.absorbed_df
         basis, ridge = jacobian @ out, ridge @ out
         return cls(
-            basis, psi, weight, curvature, fit.kept, ridge.T @ ridge, out, back, collinear, df
+            basis,
+            psi,
+            weight,
+            curvature,
+            fit.kept,
+            ridge.T @ ridge,
+            out,
+            back,
+            collinear,
+            max(df, 1),
+            absorption=Absorption.of(fit, weight),
         )
+
+    @property
+    def residual_df(self) -> int:
+        """The rows, less the parameters and the absorbed effects."""
+        n, k = self.basis.shape
+        return max(n - k - (self.absorption.g.rank if self.absorption else 0), 1)
 
     @property
     def scores(self) -> Floats:

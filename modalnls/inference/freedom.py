@@ -87,6 +87,10 @@ class Spectrum:
             sums[clusters] += np.einsum("grk,gr->gk", factors, gain * along)
         return sums
 
+    def padded(self, contrasts: Floats) -> Floats:
+        """Give no weight to the further columns that absorbed effects have added to the basis."""
+        return np.pad(contrasts, [(0, self.batches[0].factors.shape[2] - len(contrasts)), (0, 0)])
+
     def _parts(self, contrasts: Floats) -> Iterator[tuple[Floats, Floats]]:
         """Yield each cluster's corrected weights on its errors, and their fitted part."""
         for _, factors, values in self.batches:
@@ -198,7 +202,9 @@ class Freedom:
         if not (self.spectra and contrasts.size):
             return np.full(len(contrasts), float(self.typical))
         inside = self._in_basis(contrasts)
-        return np.asarray(np.fmax(np.min([s.single(inside) for s in self.spectra], axis=0), 1.0))
+        return np.asarray(
+            np.fmax(np.min([s.single(s.padded(inside)) for s in self.spectra], axis=0), 1.0)
+        )
 
     def joint(self, contrasts: Floats) -> float:
         """Return Hotelling's, for independent contrasts that are tested together."""
@@ -207,9 +213,11 @@ class Freedom:
         inside = np.linalg.qr(self._in_basis(contrasts))[0]
         if inside.shape[1] == 1:
             return float(self.single(contrasts)[0])
-        found = [spectrum.joint(inside) for spectrum in self.spectra]
+        found = [spectrum.joint(spectrum.padded(inside)) for spectrum in self.spectra]
         for spectrum in (s for s in self.spectra if s.shared is not None):
-            own, plain = spectrum.single(inside), replace(spectrum, shared=None).single(inside)
+            own, plain = (
+                s.single(s.padded(inside)) for s in (spectrum, replace(spectrum, shared=None))
+            )
             found += (own[own < plain] + inside.shape[1] - 1).tolist()
         return min(found)
 

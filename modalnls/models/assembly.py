@@ -1,22 +1,31 @@
 """From the constructor's arguments to a mean function, its parameters and its terms."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from modalnls._typing import Floats, Mask
 from modalnls.core.algebra import collinear_columns
+from modalnls.core.dummies import Dummies, Projection
 from modalnls.core.fit import Fit
 from modalnls.core.terms import Terms
+from modalnls.data.columns import constant_columns
 from modalnls.data.dataset import Dataset
 from modalnls.data.formula.syntax import as_call, cut_blocks
 from modalnls.data.parameters import Layout, by_name, finite_numbers
 from modalnls.estimators.descent import search_rows
 from modalnls.exceptions import IdentificationError, listing
+from modalnls.functions.absorbed import Absorbed
 from modalnls.functions.base import MeanFunction, Parameter
 from modalnls.functions.catalogue import BUILT_INS
+from modalnls.functions.index import IndexFunction
 from modalnls.functions.user import UserFunction, nudge
+
+# A column is absorbed if the effects leave less than this share of its variation.
+_ABSORBED = 1e-7
+_PROOF_ROWS = 20_000
 
 
 def mean_function(
@@ -49,6 +58,38 @@ def mean_function(
     if named and len(named) == len(parameters) and not any(p.name in named for p in parameters):
         parameters = [p._replace(name=name) for p, name in zip(parameters, named, strict=True)]
     return g, parameters
+
+
+def absorbing(g: MeanFunction, data: Dataset) -> tuple[Absorbed, Dataset]:
+    """Put the effects into g's index, and leave out the columns that they absorb."""
+    assert isinstance(g, IndexFunction) and data.absorbed is not None
+    factors, varying = data.absorbed, np.flatnonzero(~constant_columns(data.X))
+    # Some of the units are enough to prove full rank; only a failure needs them all.
+    units = factors.places[np.argmax(factors.sizes)]
+    for step in dict.fromkeys([len(units) // _PROOF_ROWS + 1, 1]):
+        rows = np.flatnonzero(units % step == units[0] % step)
+        dummies, within = Dummies(factors.places[:, rows], factors.sizes), data.X[rows] - data.X[0]
+        before = np.einsum("ij,ij->j", within, within)
+        within -= dummies.expand(Projection(dummies, np.ones(len(rows))).regress(within))
+        columns = np.flatnonzero(np.einsum("ij,ij->j", within, within) > _ABSORBED**2 * before)
+        if len(columns) == len(varying) and not collinear_columns(within[:, columns]).any():
+            break
+    if not len(columns):
+        raise IdentificationError(
+            f"The effects of {listing(factors.levels)} absorb every column "
+            f"({listing(map(repr, data.columns))}), so there is nothing to estimate."
+        )
+    if len(units) - factors.rank > len(columns):
+        try:
+            refuse_collinear(within[:, columns], [data.columns[j] for j in columns])
+        except IdentificationError as error:
+            raise IdentificationError(
+                f"Given the effects of {listing(factors.levels)}: {error}"
+            ) from None
+    lost = tuple(np.setdiff1d(varying, columns).tolist())
+    return Absorbed.of(g, columns, factors.sizes, factors.rank), replace(
+        data, absorbed_columns=lost
+    )
 
 
 def read_right_side(

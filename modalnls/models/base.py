@@ -121,7 +121,9 @@ class DataModel(Model):
         return Start(size, factor_levels=levels, factors=self.dataset.factors)
 
     def _problem(self, g: MeanFunction) -> Problem:
-        return Problem(g, Rows.of(self.dataset.y, self.dataset.X, self.dataset.weights))
+        return Problem(
+            g, Rows.of(self.dataset.y, self.dataset.encode(None)[0], self.dataset.weights)
+        )
 
     def _options(self, estimator: Estimator, given: Mapping[str, Any]) -> Options:
         """Check the arguments that every `fit` shares, which are `given` by their names."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from modalnls.core.losses import Loss
 from modalnls.core.penalties import Penalty
+from modalnls.estimators.absorbed import AbsorbedLeastSquares
 from modalnls.estimators.least_squares import LeastSquares
 from modalnls.models.parametric import PenalizedModel
 from modalnls.results.fitted import ResultsWrapper
@@ -16,6 +17,7 @@ class PenalizedNLS(PenalizedModel):
     """
 
     title = "Penalized Least Squares Results"
+    absorbs = True
 
     def fit(
         self,
@@ -37,5 +39,6 @@ class PenalizedNLS(PenalizedModel):
         """
         if not isinstance(loss, Loss | None):
             raise TypeError(f"loss must be a Loss or None, not {loss!r}.")
-        estimator = LeastSquares() if loss is None else LeastSquares(loss)
+        kind = LeastSquares if self.dataset.absorbed is None else AbsorbedLeastSquares
+        estimator = kind() if loss is None else kind(loss)
         return self._fit(self._options(estimator, locals()), progress)

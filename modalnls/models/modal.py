@@ -3,6 +3,7 @@
 from typing import Any
 
 from modalnls.core.penalties import Penalty
+from modalnls.estimators.absorbed import AbsorbedModal
 from modalnls.models.base import modal_estimator
 from modalnls.models.parametric import PenalizedModel
 from modalnls.results.fitted import ResultsWrapper
@@ -16,6 +17,7 @@ class PenalizedModalNLS(PenalizedModel):
     """
 
     title = "Penalized Modal Regression Results"
+    absorbs = True
 
     def fit(
         self,
@@ -70,4 +72,11 @@ class PenalizedModalNLS(PenalizedModel):
         -------
         Results
         """
-        return self._fit(self._options(modal_estimator(bandwidth, spread), locals()), progress)
+        estimator = modal_estimator(bandwidth, spread)
+        if self.dataset.absorbed is not None:
+            if estimator.bandwidth_rule == "mode":
+                raise ValueError(
+                    'A unit has too few rows for bandwidth="mode". Use "auto" or a number.'
+                )
+            estimator = AbsorbedModal(estimator.bandwidth_rule, estimator.spread_rule)
+        return self._fit(self._options(estimator, locals()), progress)

@@ -3,24 +3,27 @@
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from modalnls._typing import Indices
+from modalnls._typing import Indices, Mask
 from modalnls.core.terms import Terms
 from modalnls.data.arrays import read_arrays
 from modalnls.data.dataset import Dataset
+from modalnls.data.factors import Interaction
 from modalnls.data.formula.design import Design
 from modalnls.data.formula.encoder import Arithmetic, FormulaEncoder, as_frame, read_formula
-from modalnls.data.formula.scope import Scope
-from modalnls.data.formula.syntax import split_formula
+from modalnls.data.formula.scope import UNTYPED, Scope
+from modalnls.data.formula.syntax import split_absorbed, split_formula
+from modalnls.data.panel import read_panel
 from modalnls.data.parameters import Layout, by_name
 from modalnls.estimators.descent import UndefinedError
 from modalnls.estimators.procedure import Estimate, Options, Procedure
 from modalnls.exceptions import FormulaError, listing
-from modalnls.functions.base import MeanFunction, Restricted
-from modalnls.functions.index import linear
+from modalnls.functions.base import MeanFunction
+from modalnls.functions.index import Exponential, IndexFunction, linear
 from modalnls.functions.user import UserFunction
 from modalnls.models import assembly
 from modalnls.models.base import DataModel, formula_names
@@ -57,11 +60,16 @@ class PenalizedModel(DataModel):
         predict them are kept too (double selection), so that their intervals hold.
     weights : array_like or str, optional
         Precision weights as in WLS, or their column's name. Rows with weight 0 are dropped.
+    absorb : array_like, or a list of them, optional
+        The labels of factors whose fixed effects are absorbed, inside the index of `linear`,
+        `expmodel` or a `LinkModel`. Names of columns or index levels work too, as does "a:b".
     missing : {"raise", "drop"}
         What to do with incomplete rows.
     """
 
     results_class: type[Results] = Results
+    #: Whether the model's estimators can absorb effects.
+    absorbs = False
 
     def __init__(
         self,
@@ -76,10 +84,21 @@ class PenalizedModel(DataModel):
         unpenalized: Sequence[str] | None = None,
         focus: Sequence[str] | None = None,
         weights: Any = None,
+        absorb: Any = None,
         missing: str = "raise",
     ) -> None:
-        data = read_arrays(endog, exog, weights, missing)
+        self._check_absorbing(absorb, g)
+        read = partial(read_arrays, endog, exog, weights, missing, "exog")
+        data = read_panel(read, absorb, missing, isinstance(g, Exponential))
         self._build(data, g, jac, start, bounds, penalized, unpenalized, focus)
+
+    @classmethod
+    def _check_absorbing(cls, absorb: Any, g: Any) -> None:
+        if absorb is not None and not (cls.absorbs and isinstance(g, IndexFunction)):
+            raise ValueError(
+                "Effects can be absorbed by PenalizedModalNLS and PenalizedNLS, with g=linear, "
+                "expmodel or LinkModel(link). Otherwise write each factor as a term, C(firm)."
+            )
 
     def _build(
         self,
@@ -93,6 +112,9 @@ class PenalizedModel(DataModel):
         focus: Any = None,
     ) -> None:
         function, parameters = assembly.mean_function(g, jac, start, data, self.formula is not None)
+        if data.absorbed is not None:
+            function, data = assembly.absorbing(function, data)
+            parameters = function.parameters(data.columns)
         layout = Layout.of(parameters, data)
         self.dataset, self.parameters, self.limits = data, parameters, layout.bounds(bounds)
         chosen = np.array([p.column is not None for p in parameters]) & ~layout.intercepts
@@ -122,6 +144,7 @@ class PenalizedModel(DataModel):
         *,
         start: Any = None,
         weights: Any = None,
+        absorb: Any = None,
         missing: str = "drop",
         subset: Any = None,
         drop_cols: Sequence[str] | None = None,
@@ -136,9 +159,10 @@ class PenalizedModel(DataModel):
         formula : str
             With `g`, patsy terms whose design matrix g receives. With `start` or a block
             `{xb: terms}`, arithmetic on columns and parameters. With none of them, a linear model.
+            Factors to absorb follow a bar: `y ~ x | firm + industry:year`.
         data : DataFrame or dict
             The columns: a pandas, polars or Arrow table. An index's named levels count as columns.
-        g, start, weights, missing, **options
+        g, start, weights, absorb, missing, **options
             As in the constructor, except that incomplete rows are dropped by default.
         subset : array_like, optional
             The rows to use, as a mask or as labels: `data.loc[subset]`.
@@ -151,21 +175,32 @@ class PenalizedModel(DataModel):
         """
         left, right = split_formula(formula)
         namespace = formula_names(namespace, eval_env)
-        scope, text = Scope(as_frame(data, subset), namespace), f"{left} ~ {right}"
+        table, text = as_frame(data, subset), f"{left} ~ {right}"
+        # In a formula from a file of version 1, a bar is a logical or.
+        right, factors = (right, []) if UNTYPED in namespace else split_absorbed(right)
+        if factors and absorb is not None:
+            raise ValueError("Give the factors to absorb after the bar or in absorb=, not both.")
+        absorb = [Interaction(names) for names in factors] or absorb
         g, right, blocks = assembly.read_right_side(right, g, start is not None, namespace)
+        cls._check_absorbing(absorb, g)
         if g is None:
             named = by_name({} if start is None else start, "start")
             if named is None:
                 raise FormulaError(
                     "With a formula and no g, start must be a dict that names the parameters."
                 )
-            arithmetic = Arithmetic(right, blocks, list(named), scope)
+            arithmetic = Arithmetic(right, blocks, list(named), Scope(table, namespace))
             dataset = read_formula(left, arithmetic.encoder, weights, missing, drop_cols)
             g = arithmetic.function()
         else:
-            design = Design(right, scope, getattr(g, "takes_intercept", True))
-            encoder = FormulaEncoder(scope, designs={"": design})
-            dataset = read_formula(left, encoder, weights, missing, drop_cols)
+
+            def read(only: Mask | None) -> Dataset:
+                scope = Scope(table, namespace)
+                design = Design(right, scope, getattr(g, "takes_intercept", True))
+                encoder = FormulaEncoder(scope, designs={"": design})
+                return read_formula(left, encoder, weights, missing, drop_cols, only)
+
+            dataset = read_panel(read, absorb, missing, isinstance(g, Exponential))
         model = cls.__new__(cls)
         model.formula = text
         model._build(dataset, g, start=start, **options)
@@ -174,7 +209,7 @@ class PenalizedModel(DataModel):
     def restricted(self: AnyModel, kept: Indices) -> AnyModel:
         """Return this model with the parameters at `kept` alone, none of them penalized."""
         model = copy(self)
-        model.g = Restricted(self.g, kept, self.terms.size)
+        model.g = self.g.restricted(kept, self.terms.size)
         model.unrestricted = self
         model.terms, layout = Terms(len(kept)), self.layout.restricted(kept)
         model.limits = self.limits and (self.limits[0][kept], self.limits[1][kept])
@@ -184,6 +219,8 @@ class PenalizedModel(DataModel):
 
     def predict(self, params: Any, exog: Any = None) -> Any:
         """Return g at `params` for `exog`, or for the rows that were fitted."""
+        if self.dataset.absorbed is not None:
+            raise ValueError("The absorbed effects are not among params. Use the result's predict.")
         return self.dataset.evaluate(self.g, self.layout.vector(params, "params"), exog)
 
     def procedure(self, options: Options) -> Procedure:
@@ -195,7 +232,8 @@ class PenalizedModel(DataModel):
         data, procedure = self.dataset, self.procedure(options)
         n, terms = len(data.y), procedure.terms
         if not procedure.is_feasible():
-            raise ValueError(f"Too few rows: {n} are left for {terms.size} parameters.")
+            effects = f" and {self.g.absorbed_df} absorbed effects" * bool(self.g.absorbed_df)
+            raise ValueError(f"Too few rows: {n} are left for {terms.size} parameters{effects}.")
         for block in self.g.linear_blocks() if n > terms.size else []:
             assembly.refuse_collinear(data.X[:, block], data.columns[block])
         if options.alpha is None and n <= terms.size + 1:

@@ -56,6 +56,10 @@ def parameter_findings(record: Record) -> Iterator[ModalNLSWarning]:
             f"{listing(names)}: not separately identified in the full model, so it is arbitrary "
             "which of them selection kept."
         )
+    if names := [record.data.columns[j] for j in record.data.absorbed_columns]:
+        yield IdentificationWarning(
+            f"Left out, since the absorbed effects leave nothing to estimate: {listing(names)}."
+        )
     if names := record.named(record.fit.on_bound()):
         yield BoundaryWarning(
             f"{listing(names)}: the estimate is at its bound, where the usual tests do not apply. "

@@ -12,6 +12,7 @@ from modalnls._typing import Floats, Indices, Mask
 from modalnls.data.columns import as_numbers, holds_times
 from modalnls.data.dataset import Dataset
 from modalnls.exceptions import unknown
+from modalnls.functions.absorbed import Absorbed
 from modalnls.functions.base import MeanFunction, Restricted, Shifted
 from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.expression import Expression
@@ -32,26 +33,38 @@ _PROBES = 8
 def _is_continuous(g: MeanFunction) -> bool:
     if isinstance(g, Restricted | Shifted):
         return _is_continuous(g.full if isinstance(g, Restricted) else g.inner)
+    if isinstance(g, Absorbed):
+        return _is_continuous(g.inner)
     if isinstance(g, Expression):
         return bool(_CONTINUOUS.fullmatch(g.program.source))
     return isinstance(g, VaryingCoefficients) or type(g) is type(BUILT_INS.get(g.name))
 
 
 class _Design:
-    """X for the rows of a table, with one variable moved. If `pooled`, they count as one row."""
+    """X for the rows of a table, with one variable moved. If `pooled`, they count as one row.
+
+    `places` are the rows' absorbed levels. Pooled rows are at an average level.
+    """
 
     def __init__(
-        self, data: Dataset, table: pd.DataFrame, own: dict[str, list[int]], pooled: bool
+        self,
+        data: Dataset,
+        table: pd.DataFrame,
+        own: dict[str, list[int]],
+        pooled: bool,
+        places: Floats,
     ) -> None:
         self.encoder, self.table, self.own, self.pooled = data.encoder, table, own, pooled
-        self.X = self._encode(table)
+        self.places = np.full((1, places.shape[1]), -1.0) if pooled else places
+        self.X = self._encode(table, slice(None))
 
-    def _encode(self, table: pd.DataFrame) -> Floats:
+    def _encode(self, table: pd.DataFrame, chosen: Indices | slice) -> Floats:
         X, rows = self.encoder.encode(table)
         if not rows.used.all():
             raise ValueError("A term of the formula has no value there.")
         # As in Stata, a factor is at its mean when each dummy is at its share.
-        return X[:1] + (X - X[:1]).mean(axis=0) if self.pooled else X
+        X = X[:1] + (X - X[:1]).mean(axis=0) if self.pooled else X
+        return np.hstack([X, self.places[chosen]]) if self.places.size else X
 
     def moved(self, name: str, rows: Indices, values: Any) -> Floats:
         if name in self.own:
@@ -59,8 +72,10 @@ class _Design:
             X[:, self.own[name]] = np.asarray(values, dtype=float)[:, None]
             return X
         if self.pooled:
-            return np.vstack([self._encode(_with(self.table, name, value)) for value in values])
-        return self._encode(_with(self.table.take(rows).reset_index(drop=True), name, values))
+            return np.vstack(
+                [self._encode(_with(self.table, name, value), slice(None)) for value in values]
+            )
+        return self._encode(_with(self.table.take(rows).reset_index(drop=True), name, values), rows)
 
 
 def _with(table: pd.DataFrame, name: str, values: Any) -> pd.DataFrame:
@@ -101,7 +116,8 @@ class Effects:
             self._columns[name] = [j for j, found in enumerate(words) if parts <= found]
         # A variable that only appears as itself is moved within X, without the encoder.
         own = {k: v for k, v in self._columns.items() if {self._terms[j] for j in v} == {k}}
-        self.observed = _Design(data, table, own, False)
+        places = np.zeros((len(used), 0)) if data.absorbed is None else data.absorbed.places.T
+        self.observed = _Design(data, table, own, False, places[used].astype(float))
 
     def compute(self, at: str, fixed: Mapping[str, Any], dummy: bool) -> dict[str, Floats]:
         """Return the effects by name, at a place in `PLACES` and with some variables held."""
@@ -110,11 +126,20 @@ class Effects:
         self._place(at, fixed, stepped)
         effects: dict[str, Floats] = {}
         for name in table:
+            if self._is_absorbed(name):
+                self.notes.append(f"{name} is left out: the absorbed effects hold its own.")
+                continue
             try:
                 effects.update(self._effects_of(name, name in stepped, name in fixed, dummy))
             except ValueError as error:
                 raise ValueError(f"Cannot give the effect of {name!r}. {error}") from error
         return effects
+
+    def _is_absorbed(self, name: str) -> bool:
+        if not isinstance(self.g, Absorbed):
+            return False
+        parts, lost = set(re.findall(r"\w+", name)), self.data.absorbed_columns
+        return any(parts <= set(re.findall(r"\w+", self._terms[j])) for j in lost)
 
     def _place(self, at: str, fixed: Mapping[str, Any], stepped: set[str]) -> None:
         table, own = self.observed.table, self.observed.own
@@ -134,7 +159,7 @@ class Effects:
             one_row = at != "overall" and len(held) == table.shape[1]
             table = pd.DataFrame({**table, **held}, table.index[: 1 if one_row else None])
             try:
-                self.placed = _Design(self.data, table, own, at != "overall")
+                self.placed = _Design(self.data, table, own, at != "overall", self.observed.places)
             except ValueError as error:
                 place = dict(fixed) or f"the {at}s"
                 raise ValueError(f"The model cannot be evaluated at {place}. {error}") from error

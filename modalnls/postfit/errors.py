@@ -8,6 +8,7 @@ from scipy import special, stats
 from modalnls._typing import Floats, Mask
 from modalnls.core.fit import Fit, SpreadModel
 from modalnls.core.losses import Squared
+from modalnls.core.objective import inflation
 from modalnls.estimators.modal.anchor import LOOSE, ROUGHLY, Anchor
 from modalnls.estimators.modal.bandwidth import corrected_residuals
 from modalnls.estimators.modal.spread_choice import choose_spread
@@ -18,6 +19,8 @@ _POINTS = 101
 _GAP = 1.6
 # With this many rows, the residuals' quantiles and Student's count alike.
 _EVEN_ROWS = 30
+# A row with this leverage from absorbed effects sets its own level, and shows no error.
+_OWN_LEVEL = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,14 @@ class ErrorLaw:
             return cls(fit.scale, spread)
         fitted, scale = fit.solution.fitted, fit.scale
         errors = corrected_residuals(fit.objective, fit.beta, fit.free, fitted)
+        taken = (
+            fit.terms.weight
+            * used.precision**2
+            * used.rows.apply(lambda X: used.g.absorbed_variance(X, fit.beta))
+        )
+        errors = np.where(taken < _OWN_LEVEL, errors * inflation(taken), np.nan)
+        if not (np.isfinite(errors).sum() > 1):
+            return cls(fit.scale, spread)
         if not estimator.rejects:
             # These fits take no spread, but a new row's interval needs one.
             anchor = Anchor.at(used, fit.beta, fit.free, None, LOOSE)
@@ -55,8 +66,9 @@ class ErrorLaw:
                 anchor = choose_spread(anchor.settled(ROUGHLY), factors, False)
             if (spread := anchor.spread) is not None:
                 errors, scale = errors / spread.on(used.rows, fitted), anchor.scale
+        errors, far = errors[np.isfinite(errors)], outliers[fit.kept][np.isfinite(errors)]
         if estimator.rejects or estimator.may_exclude:
-            errors = _without_gross(errors, outliers[fit.kept])
+            errors = _without_gross(errors, far)
         levels = special.ndtr(_scores(len(errors)))
         return cls(scale, spread, len(errors), np.quantile(errors, levels, method="weibull"))
 
@@ -80,7 +92,7 @@ def _scores(rows: int) -> Floats:
 
 def _without_gross(errors: Floats, outliers: Mask) -> Floats:
     """Leave out the outliers that lie apart. Those that continue a long tail stay."""
-    keep = np.isfinite(errors)
+    keep = np.ones(len(errors), dtype=bool)
     for side in (errors, -errors):
         order = np.argsort(side)
         sizes = side[order]

@@ -60,6 +60,7 @@ def predict(record: Record, exog: Any, weights: Any) -> Prediction:
         fitted, jacobian = fit.problem.g.linearize(X, fit.beta, covariance.estimated)
         rooted = jacobian @ covariance.root
         mean[rows.used], variance[rows.used] = fitted, np.einsum("ij,ij->i", rooted, rooted)
+        variance[rows.used] += fit.scale**2 * fit.problem.g.absorbed_variance(X, fit.beta)
         relative[rows.used] = (
             1.0 if spread is None else spread.relative(X, fitted)
         ) / precision**0.5

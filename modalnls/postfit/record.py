@@ -95,7 +95,7 @@ class Record:
         """Return what estimates, tests and new predictions need, with no row of the data."""
         data, fit, freedom = self.data.emptied(), self.fit, self.covariance.freedom.without_rows()
         nothing: Floats = np.zeros(0)
-        problem = replace(fit.problem, rows=Rows.of(data.y, data.X), spread=None)
+        problem = replace(fit.problem, rows=Rows.of(data.y, data.encode(None)[0]), spread=None)
         solution = Solution(fit.solution.expansion._replace(fitted=nothing), fit.solution.converged)
         fit = Fit(problem, nothing > 0, fit.loss, fit.free, solution, fit.scale, fit.spread)
         procedure = replace(

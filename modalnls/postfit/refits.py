@@ -16,7 +16,10 @@ from modalnls.selection.scores import PartialScores
 def refit(record: Record, restricted: Procedure) -> Estimate:
     """Fit the selected parameters, which are all that `restricted` has, without a penalty."""
     fit, every = record.fit, np.arange(len(record.fit.free))
-    narrowed = replace(fit, problem=restricted.problem.with_spread(fit.problem.spread))
+    problem = restricted.problem.with_spread(fit.problem.spread)
+    if record.data.absorbed is not None:
+        problem = replace(problem, g=fit.problem.g.restricted(fit.free, len(fit.beta)))
+    narrowed = replace(fit, problem=problem)
     fit = record.estimator.polish(narrowed.solved(fit.beta[fit.free], every))
     return Estimate(fit, np.zeros(len(every), dtype=bool))
 
@@ -69,11 +72,15 @@ def compare(larger: Record, smaller: Record) -> tuple[float, float, float]:
         )
     reported, fit, other = Reported.of(larger), larger.fit, smaller.fit
     reported.refuse_untestable(~reported.selected & ~np.isin(reported.names, smaller.layout.names))
+    if list(mine.absorbed.levels if mine.absorbed else ()) != list(
+        theirs.absorbed.levels if theirs.absorbed else ()
+    ):
+        raise ValueError("Both fits must absorb the same effects.")
     nested = replace(fit, problem=other.problem.with_spread(fit.problem.spread))
     return nested_test(
-        fit.solved(fit.beta, fit.free),
+        fit.refitted(fit.beta, fit.free),
         larger.covariance.estimated,
-        nested.solved(other.beta, other.free),
+        nested.refitted(other.beta, other.free),
         smaller.covariance.estimated,
         larger.options.cov_type,
         larger.covariance.allowance,

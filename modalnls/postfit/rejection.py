@@ -186,7 +186,7 @@ def _best_range(record: Record, rejected: Mask) -> Iterator[Group]:
 def _least_squares(fit: Fit, problem: Problem) -> Fit:
     everyone = np.ones(len(problem), dtype=bool)
     start = Fit(problem, everyone, Squared(), fit.free, fit.solution, fit.scale)
-    return start.solved(fit.beta, fit.free, tolerance=1e-6, max_iterations=200)
+    return start.refitted(fit.beta, fit.free, 1e-6)
 
 
 def _moves(record: Record, rows: Mask) -> tuple[Floats, Floats]:

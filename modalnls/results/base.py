@@ -12,7 +12,9 @@ from statsmodels.regression._prediction import PredictionResults
 from statsmodels.stats.contrast import ContrastResults
 
 from modalnls._typing import Floats
+from modalnls.data.factors import WithLabels
 from modalnls.exceptions import ModalNLSWarning
+from modalnls.functions.absorbed import Absorbed
 from modalnls.inference.checks import FormTest, reset_test
 from modalnls.postfit import prediction, refits
 from modalnls.postfit.diagnosis import parameter_findings
@@ -61,17 +63,23 @@ class Results(Fitted):
     @cached_property
     def form_test(self) -> FormTest | None:
         """The RESET-type test in the summary; None where the data leave no room for it."""
-        if self.exact or not self.converged:
+        if self.exact or self.record.data.absorbed or not self.converged:
             return None
         with np.errstate(all="ignore"):
             record = self.record
             return reset_test(record.fit, record.covariance.estimated, record.options.cov_type)
 
-    def predict(self, exog: Any = None) -> Any:
-        """Return the fit for new rows, matching columns by name; NaN where a row is incomplete."""
+    def predict(self, exog: Any = None, *, absorb: Any = None) -> Any:
+        """Return the fit for new rows, matching columns by name; NaN where a row is incomplete.
+
+        `absorb` gives the rows' absorbed levels, unless `exog` has them as columns.
+        """
+        exog = self._with_labels(exog, absorb)
         return self.record.data.evaluate(self.record.fit.problem.g, self.record.fit.beta, exog)
 
-    def get_prediction(self, exog: Any = None, weights: Any = None) -> PredictionResults:
+    def get_prediction(
+        self, exog: Any = None, weights: Any = None, *, absorb: Any = None
+    ) -> PredictionResults:
         """Predict with confidence bands and prediction intervals; see its `summary_frame()`.
 
         Prediction intervals follow the residuals' own shape and spread, without any gross outliers.
@@ -79,7 +87,24 @@ class Results(Fitted):
         precision weights; by default, the column that the model's `weights` named, or without it
         the median of those fitted.
         """
-        return prediction.predict(self.record, exog, weights)
+        return prediction.predict(self.record, self._with_labels(exog, absorb), weights)
+
+    def _with_labels(self, exog: Any, absorb: Any) -> Any:
+        if absorb is not None and (exog is None or self.record.data.absorbed is None):
+            raise ValueError("absorb goes with new rows, for a model that absorbs effects.")
+        return exog if absorb is None else WithLabels(exog, absorb)
+
+    def fixef(self) -> dict[str, pd.Series]:
+        """Return each absorbed factor's effects on the index, by level.
+
+        The first factor holds the constant. Each other factor's first level, in every connected
+        set, is zero.
+        """
+        self._require_data()
+        factors, fit = self.record.data.absorbed, self.record.fit
+        if factors is None or not isinstance(fit.problem.g, Absorbed):
+            return {}
+        return factors.tabulate(fit.problem.g.effects(fit.beta))
 
     def refit(self) -> Any:
         """Return the unpenalized fit of the selected parameters alone: the view for tables.

@@ -17,6 +17,7 @@ from statsmodels.base.model import LikelihoodResultsWrapper
 from modalnls._typing import Floats
 from modalnls.estimators.procedure import Penalized, Trace
 from modalnls.exceptions import ModalNLSWarning
+from modalnls.inference.clusters import whole_units
 from modalnls.postfit import arguments
 from modalnls.postfit.diagnosis import diagnose
 from modalnls.postfit.margins import marginal_effects
@@ -64,7 +65,8 @@ class Fitted(Estimates, ABC):
     fittedvalues, resid : array_like
         g, and the response less g.
     nobs, df_resid, df_model : int
-        The rows used; those less the kept parameters; the kept parameters less any intercept.
+        The rows used; those less the kept parameters and absorbed effects;
+        the kept parameters less any intercept.
     """
 
     model: Any
@@ -81,7 +83,10 @@ class Fitted(Estimates, ABC):
         )
         self.cov_type, self.converged = record.options.cov_type.name, bool(fit.solution.converged)
         self.nobs, self.typical_weight = len(fit.problem), record.typical_weight
-        self.df_resid, self.df_model = self.nobs - len(fit.free), len(fit.free) - model.k_constant
+        self.df_resid, self.df_model = (
+            self.nobs - len(fit.free) - fit.problem.g.absorbed_df,
+            len(fit.free) - model.k_constant,
+        )
         with np.errstate(all="ignore"):
             self.fittedvalues, self.resid = fit.fitted.copy(), record.data.y - fit.fitted
             self.weights, self.outliers = fit.weights.copy(), record.outliers.copy()
@@ -242,15 +247,15 @@ class Fitted(Estimates, ABC):
         n_jobs : int, optional
             As in joblib; -1 uses every core.
         groups : array_like or str, optional
-            Clusters whose rows share a weight. By default: those of the covariance, blocks of rows
-            under HAC, and single rows otherwise.
+            Clusters whose rows share a weight. By default: those of the covariance, absorbed units,
+            blocks of rows under HAC, and single rows otherwise.
         progress : bool
             Whether to show a progress bar.
         """
         self._require_data()
         record, reps = self.record, arguments.count(reps, "reps", 2)
         kind = (
-            record.options.cov_type
+            whole_units(record.fit.problem, record.options.cov_type)
             if groups is None
             else arguments.read_clusters(groups, record.data.rows)
         )

@@ -7,6 +7,7 @@ import pandas as pd
 
 from modalnls._typing import Floats
 from modalnls.data.columns import as_numbers, holds_times
+from modalnls.data.factors import WithLabels
 from modalnls.estimators.base import TuningCurve
 from modalnls.estimators.scale import OUTLIER_CUTOFF
 from modalnls.exceptions import unknown
@@ -133,8 +134,12 @@ def _along(
     even = np.linspace(values.min(), values.max(), 200)
     grid = np.union1d(even, np.quantile(values, np.linspace(0, 1, 50)))
     new = pd.DataFrame({**typical, x: grid})
-    bands = predict(results.record, new, results.typical_weight).summary_frame(alpha)
-    held = predict(results.record, pd.DataFrame({**typical, x: values}), data.weights)
+    bands = predict(results.record, WithLabels(new, None), results.typical_weight).summary_frame(
+        alpha
+    )
+    held = predict(
+        results.record, WithLabels(pd.DataFrame({**typical, x: values}), None), data.weights
+    )
     stretch = np.sqrt(held.var_resid / predict(results.record, None, None).var_resid)
     return values, held.predicted + results.resid * stretch, grid, bands
 

@@ -35,7 +35,7 @@ class QuantileResults(Results):
             for values in (loss.weights, loss.offsets + constant)
         )
 
-    def predict(self, exog: Any = None, quantile: float | None = None) -> Any:
+    def predict(self, exog: Any = None, quantile: float | None = None) -> Any:  # type: ignore[override]
         """Return the centre of the fitted quantiles for new rows, or one of those quantiles.
 
         A quantile's distance from the centre follows the row's weight, as in `get_prediction`.

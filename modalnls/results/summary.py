@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from modalnls._typing import Mask
+from modalnls.data.factors import Factors
 from modalnls.exceptions import listing
-from modalnls.functions.index import expmodel
+from modalnls.functions.index import IndexFunction, expmodel
+from modalnls.inference.absorbed import Absorption
 from modalnls.postfit.diagnosis import cluster_effects
 from modalnls.results.render import Facts, Summary, Table, estimates_table, number
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 _FORM_LEVEL = 0.01
 _MOST_NAMED = 40
 _MOST_WIDENED = 8
+_SLOW_LEVELS = 100
 GIVEN = "Intervals and p-values take the selected model as given."
 
 
@@ -48,7 +51,10 @@ def parametric_report(results: "Results") -> Report:
         "one row": results.record.covariance.one_row,
         "shrunk": results.record.estimate.shrunk,
     }
-    return Report(left, right, notes, marks)
+    if (factors := results.record.data.absorbed) is None:
+        return Report(left, right, notes, marks)
+    rows = [[name, str(len(levels))] for name, levels in factors.levels.items()]
+    return Report(left, right, notes, marks, (Table([["absorbed effects", "levels"], *rows]),))
 
 
 def summarize(results: "Fitted", alpha: float, title: str | None) -> Summary:
@@ -117,6 +123,27 @@ def _model_notes(results: "Results") -> Iterator[str]:
     model = results.model
     if model.g.name == "formula":
         yield f"Formula: {model.formula}"
+    if model.dataset.absorbed is not None:
+        yield from _absorbed_notes(results, model.dataset.absorbed)
+    elif model.absorbs and isinstance(model.g, IndexFunction):
+        for term in model.layout.terms:
+            if term.coding and len(term.positions) >= _SLOW_LEVELS:
+                yield f"{term.name} is far quicker to absorb, after a bar: y ~ x | {term.name}."
+
+
+def _absorbed_notes(results: "Results", factors: Factors) -> Iterator[str]:
+    if count := factors.dropped.get("singletons"):
+        yield f"Singletons dropped, as rows that are alone in their level: {count}."
+    if count := factors.dropped.get("all zero"):
+        yield f"Rows dropped because their level's response is never above zero: {count}."
+    if max(factors.sets) > 1:
+        yield f"The effects form {max(factors.sets)} disconnected sets; compare within one."
+    groupings, fit = results.record.options.cov_type.groupings, results.record.fit
+    nested = (
+        found.nested(groupings) if groupings and (found := Absorption.of(fit, fit.weights)) else []
+    )
+    if names := listing(list(factors.levels)[j] for j in nested):
+        yield f"Nested in the clusters, and so costing no degrees of freedom: {names}."
 
 
 def _selection_notes(results: "Results") -> Iterator[str]:
@@ -174,7 +201,7 @@ def _inference_notes(results: "Fitted") -> Iterator[str]:
     if covariance.freedom.varies and np.isfinite(dfs := results.df_params).any():
         low, high = f"{np.nanmin(dfs):.1f}", f"{np.nanmax(dfs):.1f}"
         span = low if low == high else f"{low} to {high}"
-        yield f"The clusters give the tests {span} degrees of freedom; see df_params."
+        yield f"The design gives the tests {span} degrees of freedom; see df_params."
 
 
 def fit_notes(results: "Fitted") -> Iterator[str]:

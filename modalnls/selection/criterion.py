@@ -48,7 +48,8 @@ def dispersion(fit: Fit) -> float:
     curvature = max(terms.curvature.sum(), 0.05 * terms.weight.sum())
     # In an exact fit, the variance is that of rounding.
     floor = terms.weight.sum() * (0.5 * fit.problem.rows.resolution) ** 2
-    return float(max(terms.psi @ terms.psi, floor, 1e-300) / curvature)
+    left = max(1 - fit.problem.g.absorbed_df / len(fit.used), 0.01)
+    return float(max(terms.psi @ terms.psi / left, floor, 1e-300) / curvature)
 
 
 class Criterion:

@@ -8,6 +8,7 @@ from modalnls._typing import Floats, Indices
 from modalnls.core.objective import Objective
 from modalnls.core.parallel import run_tasks
 from modalnls.core.solver import LOOSE
+from modalnls.inference.clusters import whole_units
 from modalnls.inference.covariances import CovarianceType
 from modalnls.selection.criterion import Criterion
 from modalnls.selection.path import Path
@@ -33,7 +34,8 @@ def cross_validate(path: Path, alphas: Floats, kind: CovarianceType) -> tuple[in
 def _assign_folds(path: Path, kind: CovarianceType) -> Indices:
     """Deal the used rows, or whole clusters of them, to folds in the order of their responses."""
     order = path.pilot.used.rows.order
-    units = kind.groupings[0][path.pilot.kept] if kind.groupings else np.arange(len(order))
+    groupings = whole_units(path.pilot.problem, kind).groupings
+    units = groupings[0][path.pilot.kept] if groupings else np.arange(len(order))
     codes = np.unique(units, return_inverse=True)[1]
     first_seen = np.unique(codes[order], return_index=True)[1]
     return np.argsort(np.argsort(first_seen))[codes] % FOLDS

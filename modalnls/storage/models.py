@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from modalnls.data.formula.syntax import prepare
+from modalnls.functions.absorbed import Absorbed
 from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.expression import Expression
 from modalnls.models.assembly import read_right_side
@@ -24,7 +25,7 @@ class Parametric:
     @staticmethod
     def describe(model: Any) -> dict[str, Any]:
         """Return the constructor's arguments in the file's words."""
-        names, g = model.layout.names, model.g
+        names, g = model.layout.names, model.g.inner if isinstance(model.g, Absorbed) else model.g
         built_in = g.name in BUILT_INS and type(BUILT_INS[g.name]) is type(g)
         return {
             "g": g.name if built_in else "formula" if type(g) is Expression else None,

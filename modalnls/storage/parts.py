@@ -12,6 +12,7 @@ from modalnls._typing import Floats
 from modalnls.core.losses import Modal, Squared
 from modalnls.core.penalties import MCP, SCAD, AdaptiveLasso, Bridge, Lasso, Penalty
 from modalnls.data.formula.design import MAX_COLUMNS
+from modalnls.estimators.absorbed import AbsorbedLeastSquares, AbsorbedModal
 from modalnls.estimators.least_squares import LeastSquares
 from modalnls.estimators.modal.estimator import ModalRegression
 from modalnls.estimators.modal.spread import Spread
@@ -47,6 +48,8 @@ class Part:
 PARTS = {
     "modal regression": Part(ModalRegression, "bandwidth:bandwidth_rule spread:spread_rule"),
     "least squares": Part(LeastSquares),
+    "absorbed modal regression": Part(AbsorbedModal, "bandwidth:bandwidth_rule spread:spread_rule"),
+    "absorbed least squares": Part(AbsorbedLeastSquares),
     "composite quantiles": Part(
         CompositeQuantiles, "levels:quantiles weights adds_constant", size=MAX_QUANTILES
     ),

@@ -16,10 +16,12 @@ from modalnls.core.penalties import Penalty
 from modalnls.core.problem import Problem
 from modalnls.core.solver import Solution
 from modalnls.data.dataset import UserRows
+from modalnls.data.factors import MAX_FACTORS, Labels
 from modalnls.data.formula.design import MAX_COLUMNS
 from modalnls.data.formula.scope import Untrusted
-from modalnls.data.formula.syntax import split_formula
+from modalnls.data.formula.syntax import split_absorbed, split_formula
 from modalnls.estimators.procedure import Estimate, Options, Penalized
+from modalnls.functions.absorbed import Absorbed
 from modalnls.inference.equations import Equations
 from modalnls.results.fitted import Fitted, ResultsWrapper
 from modalnls.storage import archive, version_1
@@ -116,12 +118,20 @@ def _build(
     described, used = family(document["model"]), data["used"]
     check(used.dtype == bool and used.ndim == 1, "the list of rows")
     keywords = {"weights": data["weights"], **described.keywords(g, jac, "formula" in data)}
+    labels = dict(data["absorbed"]["labels"]) if data["absorbed"] else {}
+    check(all(column.shape == (used.sum(),) for column in labels.values()), "a factor")
+    if labels:
+        check(len(factors := data["absorbed"]["factors"]) <= MAX_FACTORS, "the list of factors")
+        keywords["absorb"] = Labels({k: v.rename(k) for k, v in labels.items()}, factors)
     if "formula" in data:
-        columns = dict(data["table"])
+        columns = labels | dict(data["table"])
         check(all(column.shape == (used.sum(),) for column in columns.values()), "a column")
         names = {"pd": pd, "pandas": pd, **dict(data["constants"]), **namespace}
+        left, right = split_formula(data["formula"])
+        right, factors = split_absorbed(right) if labels else (right, [])
+        if factors:
+            del keywords["absorb"]
         if not trusted:
-            left, right = split_formula(data["formula"])
             term_lists = described.term_lists(right, keywords.get("g"), names)
             refuse_costly(left, term_lists, names | columns)
             names = Untrusted(names)
@@ -135,6 +145,9 @@ def _build(
     if model.layout.names != (saved := described.names()):
         raise ValueError(f"The rebuilt model has the parameters {model.layout.names}, not {saved}.")
     model.dataset = replace(model.dataset, weights_name=data["weights name"])
+    if labels:
+        absorbed = replace(model.dataset.absorbed, dropped=data["absorbed"]["dropped"])
+        model.dataset = replace(model.dataset, absorbed=absorbed)
     if len(index := data["index"]) == len(used):
         return model.relabelled(UserRows(index, used, data["labelled"]))
     check(len(index) == used.sum(), "the index")
@@ -166,8 +179,8 @@ def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None) -> Fitte
         doubts=tuple(saved["doubts"]),
     )
     covariance = unpack(saved["covariance"])
-    if options.cov_type.groupings:
-        # The clusters' design follows from the saved rows and fit.
+    if options.cov_type.meat_df < np.inf:
+        # The degrees of freedom of dependent rows follow from the saved rows and fit.
         with np.errstate(all="ignore"):
             freedom = options.cov_type.variance(Equations.of(estimate.fit, covariance.estimated))[1]
         covariance = replace(covariance, freedom=freedom)
@@ -183,6 +196,14 @@ def _fit(problem: Problem, saved: dict[str, Any]) -> Fit:
     _check_sizes(saved, problem)
     beta, free, kept, rows = saved["params"], saved["selected"], saved["kept rows"], problem.rows
     problem = replace(problem, g=unpack(saved["splines"]) or problem.g)
+    if isinstance(g := problem.g, Absorbed):
+        levels, slopes, variances = saved["effects"]
+        check(
+            (levels.shape, slopes.shape, variances.shape)
+            == (g.levels.shape, g.slopes.shape, g.levels.shape),
+            "the effects",
+        )
+        problem = replace(problem, g=replace(g, levels=levels, slopes=slopes, variances=variances))
     loss, spread = unpack(saved["loss"]), unpack(saved["spread"])
     with np.errstate(all="ignore"):
         problem = problem.with_spread(spread and rows.root_weights / saved["precision"])

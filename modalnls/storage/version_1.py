@@ -10,7 +10,7 @@ from modalnls.data.formula.scope import UNTYPED
 def upgrade(document: dict[str, Any]) -> dict[str, Any]:
     """Return the same fit, with the meaning that it had, as a document of format 2."""
     data: dict[str, Any]
-    data, fit = {**document["data"], "weights name": None}, dict(document["fit"])
+    data, fit = {**document["data"], "weights name": None, "absorbed": None}, dict(document["fit"])
     if "formula" in data:
         # The mark is one of the formula's constants, so it is saved again with them.
         data |= {"drop_cols": None, "constants": [*data["constants"], [UNTYPED, True]]}
@@ -42,6 +42,7 @@ def upgrade(document: dict[str, Any]) -> dict[str, Any]:
         "covariance": fit["covariance"]
         | {"blind": blind, "freedom": freedom, "added": 0, "responsible": []},
         "allowance": False,
+        "effects": None,
         "errors": {
             "kind": "error law",
             "scale": fit["scale"],

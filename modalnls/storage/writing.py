@@ -8,6 +8,7 @@ import numpy as np
 
 from modalnls.data.arrays import ColumnEncoder
 from modalnls.data.formula.encoder import FormulaEncoder
+from modalnls.functions.absorbed import Absorbed
 from modalnls.models.base import DataModel
 from modalnls.results.fitted import Fitted
 from modalnls.storage import archive
@@ -36,6 +37,12 @@ def _data(model: DataModel) -> dict[str, Any]:
         "weights": data.weights,
         "weights name": data.weights_name,
         "response": data.response,
+        "absorbed": data.absorbed
+        and {
+            "labels": [[name, column] for name, column in data.absorbed.labels.columns.items()],
+            "factors": data.absorbed.labels.factors,
+            "dropped": data.absorbed.dropped,
+        },
     }
     if isinstance(encoder, ColumnEncoder):
         return record | {
@@ -72,6 +79,9 @@ def _fit(results: Fitted) -> dict[str, Any]:
         "params": fit.beta,
         "selected": fit.free,
         "splines": pack(fit.problem.g) if is_part(fit.problem.g) else None,
+        "effects": [g.levels, g.slopes, g.variances]
+        if isinstance(g := fit.problem.g, Absorbed)
+        else None,
         "given knots": options.knots,
         "doubts": estimate.doubts,
         "fitted": fit.fitted,

@@ -119,7 +119,8 @@ class Design:
         if sum(widths) > MAX_COLUMNS or sum(widths) * rows > MAX_CELLS:
             raise FormulaError(
                 f"The formula expands to {sum(widths)} columns on {rows} rows; the limits "
-                f"are {MAX_COLUMNS} columns and {MAX_CELLS:,} cells."
+                f"are {MAX_COLUMNS} columns and {MAX_CELLS:,} cells. Absorb large factors after a "
+                "bar: y ~ x | unit."
             )
 
     def learn(self, found: dict[str, Value], dropped: Collection[str]) -> list[str]:

@@ -1,14 +1,14 @@
 """The three kinds of formula: patsy's terms, arithmetic, and arithmetic with linear blocks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from keyword import iskeyword
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from modalnls._typing import Floats
+from modalnls._typing import Floats, Mask
 from modalnls.data.arrays import as_mapping
 from modalnls.data.columns import dummy_levels, require_finite
 from modalnls.data.dataset import Dataset, Term, UserRows, read_weights
@@ -152,9 +152,14 @@ def as_frame(data: Any, subset: Any) -> pd.DataFrame:
 
 
 def read_formula(
-    left: str, encoder: FormulaEncoder, weights: Any, missing: str, drop_cols: Any
+    left: str,
+    encoder: FormulaEncoder,
+    weights: Any,
+    missing: str,
+    drop_cols: Any,
+    only: Mask | None = None,
 ) -> Dataset:
-    """Drop the incomplete rows first, then evaluate both sides on the rest."""
+    """Drop the incomplete rows, and those outside `only`; then evaluate both sides on the rest."""
     scope, table = encoder.scope, encoder.scope.table
     response = Factor(left, scope, "number")
     every = UserRows.every(table.index, True, table)
@@ -163,6 +168,7 @@ def read_formula(
     # A term can find more rows incomplete, and then the transforms learn again without those.
     for last in (False, True):
         rows = every.complete(gaps, precision, missing)
+        rows = rows if only is None else replace(rows, used=rows.used & only)
         sources = scope.complete_sources(rows.used)
         values = scope.training_values(sources, len(rows.labels))
         outcome = response.learn(values)

@@ -128,5 +128,6 @@ def check_width(label: str, width: int, rows: int) -> None:
     if width > MAX_TERM_COLUMNS or width * rows > MAX_CELLS:
         raise FormulaError(
             f"The term {label!r} expands to {width} columns on {rows} rows; the limit is "
-            f"{MAX_TERM_COLUMNS} columns and {MAX_CELLS:,} cells."
+            f"{MAX_TERM_COLUMNS} columns and {MAX_CELLS:,} cells. A large factor can be absorbed "
+            "after a bar: y ~ x | unit."
         )

@@ -23,6 +23,10 @@ _FACTOR_CLOSING = re.compile(r"\s*[,)]")
 # column's method, as in f.map({low: 1}).
 _LITERAL = re.compile(r"""\s*(["'\d-]|(True|False)\b)""")
 _METHOD_OPENING = re.compile(r"(?<!\bnp)(?<!\bnumpy)\.\w+\s*\(\s*$")
+_ABSORBED = re.compile(
+    r"""\s*(?P<factor>C\(\s*)?(?:Q\((?P<quote>['"])(?P<quoted>(?:[^\\]|\\.)*?)(?P=quote)\)"""
+    r"|(?P<name>[^\W\d][\w.]*))(?(factor)\s*\))\s*(?P<next>[+:^])"
+)
 _BLOCK = re.compile(r"\s*([^\W\d]\w*)\s*(?::(.*))?", re.DOTALL)
 
 
@@ -41,6 +45,26 @@ def split_formula(formula: object) -> tuple[str, str]:
     if not (left and right):
         raise FormulaError(f"The formula has nothing to the {'right' if left else 'left'} of '~'.")
     return left, right
+
+
+def split_absorbed(right: str) -> tuple[str, list[tuple[str, ...]]]:
+    """Return the terms before a bar, and the columns of each absorbed factor after it."""
+    bars = [position for position, depth, mark in _marks(right) if mark == "|" and not depth]
+    if not bars:
+        return right, []
+    terms, rest = right[: bars[0]].strip(), right[bars[0] + 1 :] + "+"
+    factors: list[tuple[str, ...]] = [()]
+    while rest and (match := _ABSORBED.match(rest)):
+        quoted = match["quoted"]
+        factors[-1] += (match["name"] if quoted is None else re.sub(r"\\(.)", r"\1", quoted),)
+        factors += [()] * (match["next"] == "+")
+        rest = rest[match.end() :]
+    if rest or not terms:
+        raise FormulaError(
+            "Write the terms, one bar, and then the columns to absorb, as in "
+            f"'y ~ x | firm + industry:year', not as {right!r}. For a logical or, write I(a | b)."
+        )
+    return terms, factors[:-1]
 
 
 def prepare(formula: object) -> str:
@@ -62,9 +86,9 @@ def prepare(formula: object) -> str:
 
 
 def _marks(text: str) -> Iterator[tuple[int, int, str]]:
-    """Yield each bracket, tilde and comma outside quotes, with the depth just after it."""
+    """Yield each bracket, tilde, comma and bar outside quotes, with the depth just after it."""
     bare = _QUOTED.sub(lambda m: " " * len(m[0]), text)
-    found = list(re.finditer(r"[][(){}~,]", bare))
+    found = list(re.finditer(r"[][(){}~,|]", bare))
     depths = accumulate((m[0] in "([{") - (m[0] in ")]}") for m in found)
     return ((m.start(), depth, m[0]) for m, depth in zip(found, depths, strict=True))
 

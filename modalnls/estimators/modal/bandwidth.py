@@ -50,25 +50,20 @@ def dependence(residuals: Floats, bandwidth: float) -> tuple[float, float]:
     return float(moves.mean()), float(1 - (_SKEW_T**2 / max(t_squared, _SKEW_T**2)) ** 2)
 
 
-def widen(
-    problem: Problem, first: Solution, residuals: Floats, scale: float, free: Indices, stage: Stage
-) -> tuple[Modal, Solution]:
-    """From a fit at the narrowest bandwidth, go to the most efficient one.
+def efficient(residuals: Floats, scale: float, stage: Stage) -> Modal:
+    """Return the loss at the most efficient bandwidth for these studentized residuals.
 
-    `residuals` are that fit's, studentized. A wider bandwidth is preferred if its variance is
-    within the stage's slack / sqrt(n) of the least.
+    A wider one is preferred if its variance is within the stage's slack / sqrt(n) of the least.
     """
+    slack = min(stage.slack / len(residuals) ** 0.5, _MOST_SLACK)
     if len(residuals) > 2 * MANY_ROWS:
         step = len(residuals) // MANY_ROWS
         residuals = np.sort(residuals)[step // 2 :: step]
     curve = relative_variance(residuals, MULTIPLES * scale)
-    slack = min(stage.slack / len(problem) ** 0.5, _MOST_SLACK)
     if slack:
         # Under skew, a wider bandwidth would estimate another centre.
         slack *= 1 - dependence(residuals, NARROWEST * scale)[1]
-    loss = Modal(float(MULTIPLES[curve <= curve.min() * (1 + slack)][-1] * scale))
-    objective, tolerance = Objective(problem, loss), stage.tolerance
-    return loss, solve(objective, first.beta, free, tolerance=tolerance, warm=True, after=first)
+    return Modal(float(MULTIPLES[curve <= curve.min() * (1 + slack)][-1] * scale))
 
 
 def narrow(

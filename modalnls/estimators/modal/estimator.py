@@ -20,6 +20,8 @@ from modalnls.estimators.modal.spread_choice import choose_spread
 from modalnls.estimators.modal.tuning import scale_block
 from modalnls.estimators.scale import robust_scale
 from modalnls.estimators.screen import Suspects
+from modalnls.functions.absorbed import Absorbed
+from modalnls.functions.index import Linear
 from modalnls.inference.checks import skewness
 from modalnls.inference.equations import Block, Equations
 
@@ -68,7 +70,9 @@ class ModalRegression(Estimator):
     def _with_spread(self, anchor: Anchor, factors: Sequence[Indices] | None = None) -> Anchor:
         if self.spread_rule == "constant" or not isinstance(self.bandwidth_rule, str):
             return anchor
-        return choose_spread(anchor, factors, self.spread_rule == "varying")
+        # An absorbed level holds its own rows' errors, so skew would pass for a spread along it.
+        additive = isinstance(g := anchor.problem.g, Absorbed) and isinstance(g.inner, Linear)
+        return choose_spread(anchor, factors, self.spread_rule == "varying", not additive)
 
     def _tune(self, search: Search, kept: Mask, anchor: Anchor, stage: Stage) -> Fit:
         problem, suspects, tolerance, free = (
@@ -99,9 +103,15 @@ class ModalRegression(Estimator):
         if self.bandwidth_rule == "mode":
             loss, solution = bandwidths.narrow(used, anchor.beta, scale, free, tolerance)
         else:
-            assert anchor.solution is not None
-            residuals = anchor.studentized.residuals
-            loss, solution = bandwidths.widen(used, anchor.solution, residuals, scale, free, stage)
+            loss = bandwidths.efficient(anchor.studentized.residuals, scale, stage)
+            solution = solve(
+                Objective(used, loss),
+                anchor.beta,
+                free,
+                tolerance=tolerance,
+                warm=True,
+                after=anchor.solution,
+            )
         return ModalFit(problem, kept, loss, free, solution, scale, anchor.spread, suspects)
 
     def tuning_equations(self, fit: Fit, equations: Equations) -> Block | None:

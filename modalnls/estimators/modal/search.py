@@ -95,14 +95,20 @@ class Search:
         df = max(weight.sum() - len(anchor.free), 1.0)
         squares = np.minimum(studentize(residuals, weight, variance).residuals ** 2, 1e100)
         errors = np.sqrt(df * np.log1p(squares / df))
-        harmless = errors**2 * variance / (1 + (1 - weight) * variance) < _LARGEST_MOVE**2
-        welcome = ~self.suspects.rows | (harmless & (errors < _RETURN_CUTOFF))
+        explained = is_welcome(errors, variance, weight)
+        welcome = ~self.suspects.rows | explained
         for clump in self.suspects.clumps:
             # A clump is judged as a whole, or its nearest rows would draw the fit to the rest.
             welcome[clump] &= np.median(errors[clump]) <= _LARGEST_MOVE
         # The loss ignores a distant row, even if only the fit's uncertainty puts it there.
-        ignored = welcome & harmless & (errors < 3) & (np.abs(residuals) > _RETURN_CUTOFF)
+        ignored = welcome & explained & (errors < 3) & (np.abs(residuals) > _RETURN_CUTOFF)
         return welcome, _pulled(anchor, weight, ignored)
+
+
+def is_welcome(errors: Floats, variance: Floats, weight: Floats) -> Mask:
+    """Mark the rows whose studentized errors are ordinary, and would hardly move the fit."""
+    harmless = errors**2 * variance / (1 + (1 - weight) * variance) < _LARGEST_MOVE**2
+    return harmless & (np.abs(errors) < _RETURN_CUTOFF)
 
 
 def _is_earned(tight: Anchor, loose: Anchor, rows: Mask | None = None) -> bool:

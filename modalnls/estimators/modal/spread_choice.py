@@ -30,17 +30,19 @@ def power_price(n: int) -> float:
     return 1.5 + float(np.log(n))
 
 
-def choose_spread(anchor: Anchor, factors: Sequence[Indices] | None, forced: bool) -> Anchor:
+def choose_spread(
+    anchor: Anchor, factors: Sequence[Indices] | None, forced: bool, along_fit: bool = True
+) -> Anchor:
     """Drop the terms that no longer pay, and add those that do.
 
     `factors` lists each factor's columns; None admits only a power of the fit. If `forced`, the
-    spread follows the fit whatever the evidence.
+    spread follows the fit whatever the evidence; without `along_fit`, it never does.
     """
     problem, most = anchor.problem, max(_MOST_ROWS, 12 * len(anchor.free))
     if anchor.scale <= 2 * problem.rows.resolution or not np.isfinite(anchor.fitted).all():
         return anchor if anchor.spread is None else anchor.with_spread(None)
     found = few = anchor if len(problem) <= most else anchor.on(problem.thinned(most))
-    search = _Search(few, factors)
+    search = _Search(few, factors, along_fit or forced)
     if few.spread is not None and not forced:
         found = search.pruned(few)
     while larger := search.extended(found, forced and found.spread is None):
@@ -76,9 +78,11 @@ def _candidates(X: Floats, fitted: Floats, factors: Sequence[Indices] | None) ->
 class _Search:
     """The candidate terms for the rows of one fit."""
 
-    def __init__(self, anchor: Anchor, factors: Sequence[Indices] | None) -> None:
+    def __init__(self, anchor: Anchor, factors: Sequence[Indices] | None, along_fit: bool) -> None:
         self.X, self.n = anchor.problem.rows.columns(), len(anchor.problem)
-        self.candidates = _candidates(self.X, anchor.fitted, factors)
+        columns = self.X[:, : self.X.shape[1] - anchor.problem.g.label_columns]
+        listed = _candidates(columns, anchor.fitted, factors)
+        self.candidates = listed if along_fit else listed.take(listed.sources != FIT)
         self.multiplicity = 2 * np.log(max(len(np.unique(self.candidates.terms)), 8))
 
     def price(self, spread: Spread, term: int) -> float:

@@ -1,0 +1,164 @@
+"""Weighted least squares on the dummies of several factors, which are never written out.
+
+The largest factor is eliminated by its means. The others' Schur complement is solved directly if it
+is small, and otherwise by conjugate gradients; where those stall, the graph is poorly connected and
+a sparse factorization has little fill.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator, cg, splu
+
+from modalnls._typing import Floats, Indices
+
+_DENSE_LEVELS, _MOST_ITERATIONS = 400, 200
+# The complement is singular. This ridge picks one solution, and refinement takes out its bias.
+_RIDGE, _REFINEMENTS = 1e-11, 3
+
+
+class Dummies:
+    """The rows' levels. `places` has a row for each factor, and numbers all levels together."""
+
+    def __init__(self, places: Indices, sizes: Sequence[int]) -> None:
+        self.places, self.size, largest = places, sum(sizes), int(np.argmax(sizes))
+        self.first = slice(sum(sizes[:largest]), sum(sizes[: largest + 1]))
+        self.units = places[largest] - self.first.start
+        self.others = np.r_[: self.first.start, self.first.stop : self.size]
+        self._rest = np.delete(places, largest, axis=0)
+        self._rest -= sizes[largest] * (self._rest >= self.first.stop)
+        #: Set once conjugate gradients have stalled on these rows.
+        self.stalls = False
+
+    def expand(self, effects: Floats) -> Floats:
+        """Add up each row's effects."""
+        return np.asarray(self._matrix @ effects)
+
+    def sums(self, values: Floats) -> Floats:
+        """Sum a vector, or each column of a matrix, by level."""
+        return np.asarray(self._transpose @ values)
+
+    @cached_property
+    def _matrix(self) -> Any:
+        return _incidence(self.places, self.size, np.ones(len(self.units)))
+
+    @cached_property
+    def _transpose(self) -> Any:
+        return self._matrix.T
+
+    @cached_property
+    def _blocks(self) -> tuple[Any, Any]:
+        ones, count = np.ones(len(self.units)), self.size - len(self.others)
+        blocks = (self.units[None], count), (self._rest, len(self.others))
+        first, rest = (_incidence(places, size, ones).T.tocsr() for places, size in blocks)
+        return first, rest
+
+    def crossed(self, weights: Floats) -> tuple[Any, Any]:
+        """Return the other factors' weighted products with the largest, and with themselves."""
+        count, units = len(self.others), self.size - len(self.others)
+        if count <= _DENSE_LEVELS and units * count <= 4 * len(weights) + 100_000:
+            cross = sum(
+                np.bincount(self.units * count + a, weights, units * count) for a in self._rest
+            )
+            own = sum(
+                np.bincount(a * count + b, weights, count**2)
+                for a in self._rest
+                for b in self._rest
+            )
+            return np.reshape(cross, (units, count)), np.reshape(own, (count, count))
+        weighted, (first, rest) = (
+            _incidence(self._rest, len(self.others), weights),
+            self._blocks,
+        )
+        return first @ weighted, rest @ weighted
+
+
+def _incidence(places: Indices, size: int, values: Floats) -> Any:
+    factors, n = places.shape
+    starts = np.arange(n + 1) * factors
+    return sparse.csr_matrix((np.repeat(values, factors), places.T.ravel(), starts), (n, size))
+
+
+def reciprocal(values: Floats) -> Floats:
+    """Return 1 / values, and 0 for a level with no weight."""
+    return np.divide(1.0, values, out=np.zeros(len(values)), where=values > 1e-280)
+
+
+class Projection:
+    """The normal equations of the dummies, under these weights."""
+
+    def __init__(self, dummies: Dummies, weights: Floats) -> None:
+        self.dummies, self.weights, self.masses = dummies, weights, dummies.sums(weights)
+        self._inverse = reciprocal(self.masses[dummies.first])
+        if len(dummies.others):
+            self._cross, self._own = dummies.crossed(weights)
+            self._units = np.sqrt(reciprocal(self.masses[dummies.others]))
+
+    def solve(self, sums: Floats) -> Floats:
+        """Return effects whose weighted sums by level are `sums`, a vector or a matrix."""
+        first, others, right = self.dummies.first, self.dummies.others, sums.reshape(len(sums), -1)
+        effects = np.zeros(right.shape)
+        effects[first] = right[first] * self._inverse[:, None]
+        if len(others):
+            units = self._units[:, None]
+            left = units * (right[others] - self._cross.T @ effects[first])
+            effects[others] = units * self._solve_complement(left)
+            effects[first] -= (self._cross @ effects[others]) * self._inverse[:, None]
+        return effects.reshape(sums.shape)
+
+    def regress(self, X: Floats) -> Floats:
+        """Return each column's effects."""
+        weighted = _incidence(self.dummies.places, self.dummies.size, self.weights)
+        return self.solve(weighted.T @ X)
+
+    def _apply(self, effects: Floats) -> Floats:
+        """Multiply by the complement, in units that give each level the weight 1."""
+        effects = effects * self._units
+        means = (self._cross @ effects) * self._inverse
+        return np.asarray((self._own @ effects - self._cross.T @ means) * self._units)
+
+    @cached_property
+    def _factored(self) -> Callable[[Floats], Floats]:
+        if sparse.issparse(self._cross):
+            matrix = self._own - self._cross.T @ (sparse.diags(self._inverse) @ self._cross)
+            matrix = sparse.diags(self._units) @ matrix @ sparse.diags(self._units)
+        else:
+            matrix = self._own - self._cross.T @ (self._inverse[:, None] * self._cross)
+            matrix *= np.outer(self._units, self._units)
+        if len(self._units) <= _DENSE_LEVELS:
+            values, vectors = np.linalg.eigh(
+                matrix.toarray() if sparse.issparse(matrix) else matrix
+            )
+            inverse = (vectors * reciprocal(values * (values > _RIDGE))) @ vectors.T
+            return lambda right: np.asarray(inverse @ right)
+        padded = (matrix + _RIDGE * sparse.identity(len(self._units))).tocsc()
+        factors = splu(padded, "MMD_AT_PLUS_A", diag_pivot_thresh=0.0)
+
+        def solve(right: Floats) -> Floats:
+            found = factors.solve(right)
+            for _ in range(_REFINEMENTS - 1):
+                found += factors.solve(right - matrix @ found)
+            return np.asarray(found)
+
+        return solve
+
+    def _solve_complement(self, right: Floats) -> Floats:
+        if len(right) <= _DENSE_LEVELS or self.dummies.stalls:
+            return self._factored(right)
+        operator = LinearOperator(
+            (len(right),) * 2, lambda v: self._apply(v) + _RIDGE * v, dtype=float
+        )
+        found = np.zeros(right.shape)
+        for column, target in zip(found.T, right.T, strict=True):
+            for _ in range(_REFINEMENTS - 1):
+                step, stalled = cg(
+                    operator, target - self._apply(column), maxiter=_MOST_ITERATIONS, atol=0.0
+                )
+                if stalled:
+                    self.dummies.stalls = True
+                    return self._factored(right)
+                column += step
+        return found

@@ -1,0 +1,167 @@
+"""The factors whose effects are absorbed: their labels, and the rows that they leave no use for."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from modalnls._typing import Floats, Indices, Mask
+from modalnls.data.columns import as_labels, is_missing
+from modalnls.exceptions import ExtrapolationWarning, listing
+
+MAX_FACTORS = 20
+
+
+class Interaction(tuple[str, ...]):
+    """The names of the columns whose combinations are one factor's levels."""
+
+
+class Labels(NamedTuple):
+    """Columns of labels by name, and the names that each factor combines."""
+
+    columns: Mapping[str, pd.Series]
+    factors: Sequence[Sequence[str]]
+
+    def take(self, rows: Mask) -> "Labels":
+        """Keep these rows."""
+        taken = {name: column[rows].reset_index(drop=True) for name, column in self.columns.items()}
+        return self._replace(columns=taken)
+
+
+class WithLabels(NamedTuple):
+    """New rows with their labels given apart. With none, the rows are at an average level."""
+
+    exog: Any
+    labels: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """The absorbed factors of the rows in use.
+
+    Attributes
+    ----------
+    levels : dict
+        Each factor's levels, by its name.
+    places : ndarray, shape (factors, n)
+        Each row's level, numbered through all the factors.
+    sets : list of int
+        For each factor, the connected sets that it forms with an earlier one; 0 for the first.
+    dropped : dict
+        The numbers of rows that were left out, by the reason.
+    """
+
+    labels: Labels
+    levels: dict[str, pd.Index]
+    places: Indices
+    sets: list[int]
+    dropped: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, labels: Labels) -> "Factors":
+        """Number the levels of complete labels, in their sorted order."""
+        if len(labels.factors) > MAX_FACTORS:
+            raise ValueError(
+                f"{len(labels.factors)} factors are absorbed; the limit is {MAX_FACTORS}."
+            )
+        found = {name: _factorize(column) for name, column in labels.columns.items()}
+        levels: dict[str, pd.Index] = {}
+        places: list[Indices] = []
+        for names in labels.factors:
+            codes, distinct = found[names[0]]
+            if len(names) > 1:
+                parts = np.array([found[name][0] for name in names])
+                for part in parts[1:]:
+                    codes = pd.factorize(codes * (part.max() + 1) + part, sort=True)[0]
+                example = np.unique(codes, return_index=True)[1]
+                distinct = pd.MultiIndex(
+                    [found[n][1] for n in names], parts[:, example], names=names
+                )
+            places.append(codes + sum(map(len, levels.values())))
+            levels[":".join(names)] = distinct
+        sets = [
+            max(
+                (len(np.unique(components(earlier, own)[own])) for earlier in places[:j]), default=0
+            )
+            for j, own in enumerate(places)
+        ]
+        return cls(labels, levels, np.array(places), sets)
+
+    @property
+    def sizes(self) -> list[int]:
+        """Each factor's number of levels."""
+        return [len(levels) for levels in self.levels.values()]
+
+    @property
+    def rank(self) -> int:
+        """How many effects are identified; with over two factors, perhaps a few more."""
+        return sum(self.sizes) - sum(self.sets)
+
+    def uninformative(self, y: Floats, zeros: bool) -> dict[str, Mask]:
+        """Mark the rows alone in a level and, if `zeros`, the levels with no positive y."""
+        single, zero = np.zeros((2, len(y)), dtype=bool)
+        while True:
+            before = int((single | zero).sum())
+            for places in self.places:
+                if zeros:
+                    zero |= ~single & (np.bincount(places, ~single & (y > 0)) == 0)[places]
+                single |= ~zero & (np.bincount(places, ~(single | zero)) == 1)[places]
+            if (single | zero).sum() == before:
+                return {"singletons": single, "all zero": zero}
+
+    def place(self, labels: Mapping[str, pd.Series]) -> Floats:
+        """Return new rows' places, with a column for each factor, and NaN for an unknown level."""
+        places, first = [], 0
+        for (name, levels), names in zip(self.levels.items(), self.labels.factors, strict=True):
+            parts = [labels[part] for part in names]
+            given = pd.MultiIndex.from_arrays(parts) if len(parts) > 1 else pd.Index(parts[0])
+            codes = levels.get_indexer(given)
+            if (
+                unseen := (codes < 0) & ~np.any([is_missing(part) for part in parts], axis=0)
+            ).any():
+                warnings.warn(
+                    f"The fit has no effect for {name} = {listing(given[unseen].unique(), 4)}, so "
+                    f"{unseen.sum()} of {len(codes)} rows are predicted as NaN.",
+                    ExtrapolationWarning,
+                    stacklevel=6,
+                )
+            places.append(np.where(codes < 0, np.nan, first + codes))
+            first += len(levels)
+        return np.column_stack(places)
+
+    def tabulate(self, effects: Floats) -> dict[str, pd.Series]:
+        """Label the effects. A later factor's first level, in each connected set, is zero."""
+        effects, ends = effects.copy(), np.cumsum(self.sizes)
+        for places, end, size in list(zip(self.places, ends, self.sizes, strict=True))[1:]:
+            sets, own = components(self.places[0], places), slice(end - size, end)
+            shifts = pd.Series(effects[own]).groupby(sets[own]).first()
+            effects[own] -= shifts[sets[own]].to_numpy()
+            effects[: ends[0]] += shifts[sets[: ends[0]]].to_numpy()
+        parts = zip(self.levels.items(), np.split(effects, ends), strict=False)
+        return {name: pd.Series(values, levels, name=name) for (name, levels), values in parts}
+
+    def emptied(self) -> "Factors":
+        """Keep the levels, and no rows."""
+        nothing = np.zeros(self.places.shape[1], dtype=bool)
+        return replace(self, labels=self.labels.take(nothing), places=self.places[:, nothing])
+
+
+def _factorize(column: pd.Series) -> tuple[Indices, pd.Index]:
+    codes, distinct = pd.factorize(column, sort=True)
+    if not pd.api.types.is_numeric_dtype(distinct.dtype):
+        # As for any factor, labels that differ only in spaces are refused.
+        as_labels(pd.Series(distinct, name=column.name))
+    plain = isinstance(distinct.dtype, np.dtype)
+    return np.asarray(codes), pd.Index(distinct if plain else distinct.tolist(), name=column.name)
+
+
+def components(first: Indices, second: Indices) -> Indices:
+    """Return the connected set of each place, in the graph whose edges are the rows."""
+    size = int(max(first.max(), second.max())) + 1
+    graph = sparse.csr_matrix((np.ones(len(first), dtype=bool), (first, second)), (size, size))
+    return np.asarray(connected_components(graph, directed=False)[1])
