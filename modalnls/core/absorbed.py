@@ -6,6 +6,7 @@ on it as on any other: it has the same scores, and the Gram matrix of the profil
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -53,6 +54,12 @@ class Descent:
         """Move other slopes from now on."""
         if len(free) != len(self.free):
             self.free, self._projection = free, None
+
+    @cached_property
+    def df(self) -> int:
+        """How many effects these rows determine."""
+        absent = np.count_nonzero(self.dummies.sums(np.ones(len(self.kept))) == 0)
+        return self.g.rank - int(absent)
 
     @property
     def residuals(self) -> Floats:

@@ -32,6 +32,8 @@ _TUNING_ROWS = 20_000
 # A row with less than this share of a degree of freedom says little about the errors.
 _INFORMATIVE = 0.2
 _MOST_ROUNDS = 20
+# The start takes no response as further from the median than this many upper quartiles of distance.
+_REACH = 1e6
 # A column is screened if this share of its rows vary within their units. In any other, a row is
 # suspect at this many times the typical variation.
 _VARYING, _GROSS = 0.8, 30.0
@@ -42,21 +44,43 @@ def _start(descent: Descent, robust: bool, exact: bool) -> None:
     problem, g, kept, free = descent.problem, descent.g, descent.kept, descent.free
     target = g.inner.inverse(problem.rows.y)
     known = np.isfinite(target)
+    if robust and known.any():
+        # Absolute error sees only a far row's side, and its size would swamp the sums' digits.
+        centre = median(target[known])
+        reach = _REACH * np.quantile(np.abs(target[known] - centre), 0.75) or np.inf
+        target = np.clip(target, centre - reach, centre + reach)
     descent.problem = replace(problem, rows=replace(problem.rows, y=np.where(known, target, 0.0)))
     descent.g, descent.kept = replace(g, inner=linear), kept & known
     descent.switch(free[:0] if exact else free)
     descent.move(descent.beta, descent.effects)
-    descent.run(Squared(), LOOSE, 1)
+    if robust:
+        _centre_units(descent)
+    else:
+        descent.run(Squared(), LOOSE, 1)
     width = np.inf
     for _ in range(8 * robust):
         sizes = np.abs(descent.residuals[descent.kept])
-        typical = max(0.3 * median(sizes), problem.rows.resolution) if len(sizes) else np.inf
+        rank = (len(sizes) + min(descent.df, len(sizes) - 1)) // 2
+        typical = (
+            max(0.3 * np.partition(sizes, rank)[rank], problem.rows.resolution)
+            if len(sizes)
+            else np.inf
+        )
         if not typical < 0.7 * width:
             break
         descent.run(SmoothAbsolute(width := typical), 1.0, 5)
     descent.problem, descent.g, descent.kept = problem, g, kept
     descent.switch(free)
     descent.move(descent.beta, descent.effects)
+
+
+def _centre_units(descent: Descent) -> None:
+    """Move each effect of the largest factor to its rows' median."""
+    gaps = pd.Series(descent.g.inner.inverse(descent.problem.rows.y) - descent.index)
+    medians = gaps.where(descent.kept).groupby(descent.dummies.units).median().dropna()
+    effects = descent.effects.copy()
+    effects[descent.dummies.first][medians.index] += medians.to_numpy()
+    descent.move(descent.beta, effects)
 
 
 def _begin(problem: Problem, start: Start, free: Indices) -> Descent:
@@ -167,8 +191,16 @@ class _Panel:
                         raw[:, used], undivided[used], df[used], self.scale, 1e-3
                     )
                 )
+            # With few spare rows, the fit could pass through all the rest.
+            self.scale = max(self.scale, 0.3 * self.least_scale())
             if np.abs(np.log(descent.problem.precision / self.scale / before)).mean() < tolerance:
                 return
+
+    def least_scale(self) -> float:
+        """Return the median size of the residuals that no fit can make zero, as a scale."""
+        descent = self.descent
+        rows, fitted = descent.problem.rows.subset(descent.kept), descent.df
+        return mad_scale(rows, descent.residuals[descent.kept], fitted + len(descent.free))
 
     def anchor(self) -> Anchor | None:
         """Return the leave-one-out errors about this fit, as a fit with no free parameter."""
@@ -212,7 +244,7 @@ def _trusted(descent: Descent) -> Mask:
         columns = Problem(
             linear, replace(rows, X=take_columns(within, np.flatnonzero(dense)), positions=None)
         )
-        trusted &= ~screen(columns, k, search_rows(k), ()).rows
+        trusted &= ~screen(columns, len(descent.beta) + descent.df // 2, search_rows(k), ()).rows
     for places in dummies.places:
         if len(lost := np.flatnonzero((np.bincount(places, trusted) == 0)[places])):
             distances = ((within[lost] / typical) ** 2).sum(axis=1)
@@ -241,12 +273,7 @@ class AbsorbedModal(ModalRegression):
         few = Descent(problem.subset(rows), descent.beta, free, descent.kept[rows])
         tuned = self._tuned(self._started(few, start), start, FINAL._replace(tolerance=LOOSE))
         descent.move(tuned.beta, few.effects)
-        gaps = pd.Series(descent.g.inner.inverse(problem.rows.y) - descent.index).where(
-            descent.kept
-        )
-        effects = few.effects.copy()
-        effects[descent.dummies.first] += gaps.groupby(descent.dummies.units).median().fillna(0)
-        descent.move(tuned.beta, effects)
+        _centre_units(descent)
         panel = _Panel(descent, tuned.scale, tuned.spread)
         panel.reseat()
         if not descent.kept.all():
@@ -265,9 +292,8 @@ class AbsorbedModal(ModalRegression):
 
     def _started(self, descent: Descent, start: Start) -> _Panel:
         _start(descent, True, start.exact is not None)
-        rows, kept = descent.problem.rows, descent.kept
-        fitted = int(np.count_nonzero(descent.dummies.sums(kept.astype(float)))) + len(descent.free)
-        panel = _Panel(descent, mad_scale(rows.subset(kept), descent.residuals[kept], fitted))
+        panel = _Panel(descent, 1.0)
+        panel.set_spread(None, panel.least_scale())
         panel.settle(np.inf)
         if not isinstance(descent.g.inner, Linear):
             self._choose_spread(panel, None)

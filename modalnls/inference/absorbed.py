@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modalnls._typing import Floats, Indices
-from modalnls.core.dummies import Dummies, Projection
+from modalnls.core.dummies import Dummies, Projection, reciprocal
 from modalnls.core.fit import Fit
 from modalnls.functions.absorbed import Absorbed
 
@@ -34,9 +34,11 @@ class Absorption:
 
     @property
     def leverage(self) -> Floats:
-        """The effects' part of each row's leverage."""
-        own = self.g.variances[self.places].sum(axis=0) * self.weight * self.factor**2
-        return np.asarray(np.minimum(own, 0.99))
+        """The effects' part of each row's leverage: exact for one factor, or a balanced panel."""
+        own, left = self.weight * self.factor**2, np.ones(len(self.weight))
+        for places in self.places:
+            left *= 1 - own * reciprocal(np.bincount(places, own).astype(float))[places]
+        return np.asarray(np.minimum(1 - left, 0.99))
 
     def nested(self, groupings: tuple[Indices, ...]) -> list[int]:
         """List the factors whose every level lies within one cluster of some set."""

@@ -100,7 +100,7 @@ class Heteroskedastic(CovarianceType):
 def _inflation(equations: Equations, power: float) -> Floats:
     """Undo each row's leverage. Absorbed effects count as in HC2: HC3 would count them twice."""
     left = 1.0 if equations.absorption is None else 1 - equations.absorption.leverage
-    own = np.minimum(equations.leverage / left, np.maximum(equations.leverage, 0.99))
+    own = np.minimum(equations.leverage / left, np.maximum(equations.leverage, 0.5))
     return np.asarray(
         np.where(equations.leverage > FULL_LEVERAGE, 1, 1 - own) ** -power / np.sqrt(left)
     )

@@ -12,7 +12,8 @@ from modalnls.core.penalties import PENALTIES, Penalty
 from modalnls.core.terms import Terms
 from modalnls.data.columns import constant_columns
 from modalnls.data.formula.encoder import as_frame
-from modalnls.data.formula.scope import Scope
+from modalnls.data.formula.scope import UNTYPED, Scope
+from modalnls.data.formula.syntax import split_absorbed, split_formula
 from modalnls.data.parameters import Layout
 from modalnls.data.tables import as_pandas
 from modalnls.data.two_part import Part, TwoParts, from_arrays, from_formulas, join_new
@@ -20,7 +21,7 @@ from modalnls.estimators.base import Estimator
 from modalnls.estimators.least_squares import LeastSquares
 from modalnls.estimators.procedure import Options, Procedure
 from modalnls.estimators.single_index.procedure import IndexProcedure, Structure
-from modalnls.exceptions import IdentificationError, listing
+from modalnls.exceptions import FormulaError, IdentificationError, listing
 from modalnls.functions.base import MeanFunction, Parameter
 from modalnls.functions.index import linear
 from modalnls.models import assembly
@@ -116,7 +117,12 @@ class PenalizedSIVC(DataModel):
         weights, missing, subset, drop_cols, namespace, eval_env
             As in :meth:`PenalizedModalNLS.from_formula`.
         """
-        scope = Scope(as_frame(data, subset), formula_names(namespace, eval_env))
+        namespace = formula_names(namespace, eval_env)
+        if UNTYPED not in namespace and split_absorbed(split_formula(formula)[1])[1]:
+            raise FormulaError(
+                "PenalizedSIVC absorbs no effects. Write each factor as a term, C(firm)."
+            )
+        scope = Scope(as_frame(data, subset), namespace)
         model = cls.__new__(cls)
         model._build(from_formulas(formula, index, scope, weights, missing, drop_cols))
         model.formula, model.index_formula = formula, index

@@ -119,3 +119,24 @@ def test_many_dummies_point_to_the_bar(rng):
     assert "y ~ x | C(unit)" in " ".join(notes)
     with pytest.raises(modalnls.FormulaError, match=r"y ~ x \| unit"):
         fit("y ~ x1 + C(unit)", panels.panel(rng, "normal", 2, 6000))
+
+
+@pytest.mark.parametrize(("column", "value"), [("y", 1e30), ("x1", 1e12)])
+def test_the_size_of_a_miscode_does_not_matter(rng, column, value):
+    table = panels.panel(rng, "normal", 4, 40)
+    spoiled = table.assign(**{column: table[column].where(table.index != 5, value)})
+    first, second = (panels.model(each, "normal").fit(None) for each in (spoiled, table.drop(5)))
+    assert_allclose(first.params, second.params, atol=0.03)
+
+
+def test_few_spare_rows_do_not_collapse_the_scale():
+    def trial(rng):
+        return panels.model(panels.panel(rng, "normal", 4, 3, 3), "normal").fit(None).scale > 0.1
+
+    assert mostly(trial, 7)
+
+
+def test_dominant_rows_do_not_blow_up_the_errors():
+    formula = "flow ~ np.log(distw) + rta | iso_o + iso_d"
+    result = PenalizedNLS.from_formula(formula, load("gravity80"), modalnls.expmodel).fit(None)
+    assert (result.bse < 4 * result.get_robustcov_results("HC0").bse).all()
