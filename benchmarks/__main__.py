@@ -16,6 +16,7 @@ STUDIES = (
     "inference",
     "intervals",
     "panels",
+    "applied",
     "single_index",
     "comparison",
     "real_data",

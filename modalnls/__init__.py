@@ -14,6 +14,7 @@ from modalnls.exceptions import (
     ModalNLSWarning,
     RejectionWarning,
     SpreadWarning,
+    WeakInstrumentWarning,
 )
 from modalnls.functions.base import MeanFunction
 from modalnls.functions.curves import exp_decay, gompertz, logistic4, michaelis_menten
@@ -60,6 +61,7 @@ __all__ = [
     "Penalty",
     "RejectionWarning",
     "SpreadWarning",
+    "WeakInstrumentWarning",
     "ces",
     "cobb_douglas",
     "exp_decay",

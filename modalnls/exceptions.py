@@ -46,6 +46,10 @@ class SpreadWarning(ModalNLSWarning):
     """The estimates depend on how the fitted spread weighs the rows, a sign of a wrong g."""
 
 
+class WeakInstrumentWarning(IdentificationWarning):
+    """The instruments say little about an endogenous variable."""
+
+
 class BoundaryWarning(ModalNLSWarning):
     """An estimate lies on its bound, where the usual tests do not apply."""
 

@@ -1,4 +1,4 @@
-"""Murder rates in the US states, where the District of Columbia is far from all the others."""
+"""Murder rates in the US states."""
 
 import statsmodels.api as sm
 
@@ -8,4 +8,3 @@ states = sm.datasets.statecrime.load_pandas().data
 formula = "murder ~ hs_grad + poverty + single + white + urban"
 result = PenalizedModalNLS.from_formula(formula, states, g=expmodel).fit()
 print(result.summary())
-print("Outliers:", list(states.index[result.outliers]))

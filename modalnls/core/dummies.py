@@ -78,8 +78,13 @@ class Dummies:
 
 def _incidence(places: Indices, size: int, values: Floats) -> Any:
     factors, n = places.shape
-    starts = np.arange(n + 1) * factors
-    return sparse.csr_matrix((np.repeat(values, factors), places.T.ravel(), starts), (n, size))
+    # scipy would check and convert indexes of 64 bits.
+    kind = np.int32 if n * factors < 2**31 else np.int64
+    starts, columns = (
+        np.arange(n + 1, dtype=kind) * factors,
+        places.T.astype(kind, "C").ravel(),
+    )
+    return sparse.csr_matrix((np.repeat(values, factors), columns, starts), (n, size))
 
 
 def reciprocal(values: Floats) -> Floats:

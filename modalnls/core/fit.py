@@ -82,7 +82,8 @@ class Fit:
     @cached_property
     def weights(self) -> Floats:
         """Every row's robustness weight; 0 if it takes no part."""
-        return self.padded(self.terms.weight)
+        counts = self.used.rows.counts
+        return self.padded(self.terms.weight if counts is None else self.terms.weight / counts)
 
     def padded(self, values: Floats) -> Floats:
         """Go from the rows that take part to all rows, with zeros for the others."""

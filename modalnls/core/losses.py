@@ -25,6 +25,8 @@ class Loss(ABC):
     has_newton = False
     #: Whether the classical covariance divides by n - k, and not by n.
     counts_parameters = False
+    #: Whether the loss has a variance function, which a fit's spread then only restates.
+    has_variance = False
 
     @abstractmethod
     def terms(self, y: Floats, mean: Floats, precision: Floats) -> LossTerms:

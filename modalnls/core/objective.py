@@ -1,6 +1,7 @@
 """What the solver minimises: a loss summed over a problem's rows, or a quadratic in its place."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from modalnls.core.rows import MANY_ROWS
 # On many rows with this many parameters, a Gram matrix costs many times a score.
 _MANY_PARAMETERS = 12
 _COSTLY_GRAM = 1e8
+_BLOCK_ROWS = 8192
 _NO_GRAM = np.zeros((1, 1))
 
 
@@ -56,10 +58,30 @@ class Objective:
         fitted = np.where(np.isnan(fitted), np.inf, fitted)
         if leverage is not None:
             y = np.where(np.isinf(fitted), y, fitted + (y - fitted) * inflation(leverage))
-        return self._counted(self.loss.terms(y, fitted, self.problem.precision), slice(None))
+        if len(y) <= 4 * _BLOCK_ROWS:
+            return self._evaluate(self.loss.terms, y, fitted, slice(None))
+        # A loss has many intermediate arrays, which in blocks stay in the processor's cache.
+        found = np.empty((4, len(y)))
+        for first in range(0, len(y), _BLOCK_ROWS):
+            span = slice(first, first + _BLOCK_ROWS)
+            found[:, span] = self._evaluate(self.loss.terms, y[span], fitted[span], span)
+        return LossTerms(*found)
 
-    def _counted(self, terms: LossTerms, span: slice) -> LossTerms:
-        counts = self.problem.rows.counts
+    def influence(self, fitted: Floats) -> LossTerms:
+        """Evaluate the exact loss, where `terms` smooths it."""
+        return self._evaluate(self.loss.influence, self.problem.rows.y, fitted, slice(None))
+
+    def _evaluate(
+        self, loss: Callable[..., LossTerms], y: Floats, fitted: Floats, span: slice
+    ) -> LossTerms:
+        problem, counts = self.problem, self.problem.rows.counts
+        if self.loss.has_variance and problem.spread is not None:
+            # Such a loss weighs the rows itself. The spread only gives their terms a common unit.
+            rho, psi, weight, curvature = loss(y, fitted, problem.rows.root_weights[span])
+            spread = problem.spread[span]
+            terms = LossTerms(rho, psi * spread, weight * spread**2, curvature * spread**2)
+        else:
+            terms = loss(y, fitted, problem.precision[span])
         return terms if counts is None else LossTerms(*(part * counts[span] for part in terms))
 
     def value(self, beta: Floats) -> float:
@@ -92,7 +114,7 @@ class Objective:
         score, gram, values = np.zeros(len(free)), np.zeros((len(free), len(free))), []
         for span, value, factor, matrix, chosen in problem.factored(beta, free):
             y, precision = problem.rows.y[span], problem.precision[span]
-            rho, psi, weight, curvature = self._counted(self.loss.terms(y, value, precision), span)
+            rho, psi, weight, curvature = self._evaluate(self.loss.terms, y, value, span)
             bend = curvature if newton else weight
             summed = bend if unit_gram is None else None
             pull, part = _sums(matrix, chosen, factor, psi, summed, newton)

@@ -48,6 +48,11 @@ class Problem:
         spread = (1.0 if self.spread is None else self.spread) / np.sqrt(np.maximum(weights, 1e-6))
         return self.with_spread(spread).subset(weights > 1e-6)
 
+    def counted(self, counts: Floats) -> "Problem":
+        """Multiply how often each row counts."""
+        counts = counts if self.rows.counts is None else counts * self.rows.counts
+        return replace(self, rows=replace(self.rows, counts=counts / counts.mean()))
+
     def subset(self, chosen: Indices | Mask) -> "Problem":
         """Keep the rows at these positions, or where this mask is true."""
         if chosen.dtype == bool and chosen.all():

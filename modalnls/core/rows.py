@@ -92,6 +92,22 @@ class Rows:
         inverse = 1 / np.where(sizes > 0, sizes, 1.0)
         return np.lexsort((self.apply(lambda X: X @ inverse).astype(np.float32), self.y))
 
+    @cached_property
+    def effective(self) -> Floats:
+        """The counts, scaled to add up to Kish's effective number of rows."""
+        if self.counts is None:
+            return np.ones(len(self))
+        return self.counts * (self.counts.sum() / (self.counts @ self.counts))
+
+    @property
+    def has_no_mode(self) -> bool:
+        """Whether the response is binary, or mostly one value."""
+        # In a handful of rows, equal values with an outlier or two are an exact fit.
+        if self.mass_point is None or len(self) < 3 * _MASS_ROWS:
+            return False
+        others = self.y[self.y != self.mass_point]
+        return bool(len(others) > 0 and (2 * len(others) < len(self) or np.ptp(others) == 0))
+
     def spaced(self, size: int) -> Indices:
         """Return the positions of `size` rows, evenly spaced over the responses."""
         return self.order[((np.arange(size) + 0.5) * len(self) / size).astype(int)]
@@ -128,3 +144,12 @@ class Rows:
             return [(span, rows[span], None) for span in spans]
         parts = ((span, rows[span]) for span in spans)
         return [(span, slice(part[0], part[-1] + 1), part - part[0]) for span, part in parts]
+
+
+def representative(values: Floats, counts: Floats | None) -> Floats:
+    """Return as many values, spread as they would be with each repeated by its count."""
+    if counts is None or not len(values):
+        return values
+    order = np.argsort(values)
+    ends = np.cumsum(counts[order])
+    return values[order[np.searchsorted(ends, (np.arange(len(ends)) + 0.5) * ends[-1] / len(ends))]]

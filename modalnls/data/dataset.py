@@ -185,6 +185,14 @@ class Term(NamedTuple):
     coding: tuple[tuple[Any, ...], Floats] | None = None
 
 
+class Instruments(NamedTuple):
+    """X's endogenous columns, and the excluded instruments with their names."""
+
+    endogenous: Indices
+    Z: Floats
+    names: list[str]
+
+
 class Encoder(Protocol):
     """Turns new data into X."""
 
@@ -213,6 +221,8 @@ class Dataset:
         The factors whose effects are absorbed. Their places follow X's columns when it is encoded.
     absorbed_columns : tuple of int
         The columns, but for a constant, that those effects leave nothing of.
+    sampling : bool
+        Whether the weights were given as sampling weights.
     """
 
     y: Floats
@@ -229,6 +239,20 @@ class Dataset:
     weights_name: str | None = None
     absorbed: Factors | None = None
     absorbed_columns: tuple[int, ...] = ()
+    instruments: Instruments | None = None
+    sampling: bool = False
+
+    @property
+    def controls(self) -> list[str]:
+        """The names of the first stages' residuals, which follow an encoded X as zeros."""
+        endogenous = () if self.instruments is None else self.instruments.endogenous
+        return [f"control({self.columns[j]})" for j in endogenous]
+
+    @property
+    def typical(self) -> Floats:
+        """What follows X's columns in a row with no controls, at an average absorbed level."""
+        factors = 0 if self.absorbed is None else len(self.absorbed.levels)
+        return np.r_[np.zeros(len(self.controls)), np.full(factors, -1.0)]
 
     @property
     def factors(self) -> list[Indices]:
@@ -237,12 +261,14 @@ class Dataset:
 
     def encode(self, exog: Any) -> tuple[Floats, UserRows]:
         """Return X for the complete rows of new data, or for the rows in use if None."""
-        if exog is None:
-            X = self.X if self.absorbed is None else np.hstack([self.X, self.absorbed.places.T])
-            return X, UserRows.every(self.rows.labels, self.rows.labelled)
-        X, rows = self.encoder.encode(exog.exog if isinstance(exog, WithLabels) else exog)
+        X, rows = self.X, UserRows.every(self.rows.labels, self.rows.labelled)
+        if exog is not None:
+            X, rows = self.encoder.encode(exog.exog if isinstance(exog, WithLabels) else exog)
+        X = np.pad(X, [(0, 0), (0, len(self.controls))]) if self.controls else X
         if self.absorbed is None:
             return X, rows
+        if exog is None:
+            return np.hstack([X, self.absorbed.places.T]), rows
         if isinstance(exog, WithLabels) and exog.labels is None:
             return np.hstack([X, np.full((len(X), len(self.absorbed.levels)), -1.0)]), rows
         names, every = (
@@ -287,5 +313,7 @@ class Dataset:
             rows=rows,
             variables=variables,
             sources={},
+            instruments=self.instruments
+            and self.instruments._replace(Z=self.instruments.Z[:0].copy()),
             absorbed=self.absorbed and self.absorbed.emptied(),
         )

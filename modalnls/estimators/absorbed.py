@@ -12,6 +12,7 @@ from modalnls.core.fit import Fit
 from modalnls.core.losses import Modal, SmoothAbsolute, Squared
 from modalnls.core.mstep import Shrinkage
 from modalnls.core.problem import Problem
+from modalnls.core.rows import representative
 from modalnls.core.solver import LOOSE, TIGHT
 from modalnls.estimators.base import FINAL, Stage, Start
 from modalnls.estimators.descent import search_rows
@@ -32,6 +33,8 @@ _TUNING_ROWS = 20_000
 # A row with less than this share of a degree of freedom says little about the errors.
 _INFORMATIVE = 0.2
 _MOST_ROUNDS = 20
+# Leverage is ordinary up to this many times its mean.
+_ORDINARY = 6.0
 # The start takes no response as further from the median than this many upper quartiles of distance.
 _REACH = 1e6
 # A column is screened if this share of its rows vary within their units. In any other, a row is
@@ -156,7 +159,7 @@ class _Panel:
         descent = self.descent
         weight, squares = descent.terms(self.loss).weight, descent.factor() ** 2
         descent.project(weight * squares)
-        within = descent.within[:, descent.free]
+        within = take_columns(descent.within, descent.free)
         own = np.einsum("ij,ij->i", within @ invert(descent.gram), within) * squares
         effects = descent.dummies.expand(descent.variances(descent.dummies.sums(weight * squares)))
         found = studentize(descent.residuals, weight, own + effects * squares)
@@ -207,7 +210,7 @@ class _Panel:
         descent, (residuals, _, df) = self.descent, self.studentized()[0]
         problem = descent.result(self.loss, True)[0]
         y = np.nan_to_num(descent.fitted + residuals / problem.precision)
-        problem = replace(problem, rows=replace(problem.rows, y=y, counts=None, mass_point=None))
+        problem = replace(problem, rows=replace(problem.rows, y=y, mass_point=None))
         anchor = Anchor(
             problem, descent.free[:0], descent.beta, descent.fitted, self.scale, self.spread
         )
@@ -218,7 +221,9 @@ class _Panel:
         if not self.descent.kept.all():
             found, own = self.studentized()
             welcome = is_welcome(found.residuals / self.scale, own, np.zeros(len(own)))
-            self.descent.kept = self.descent.kept | welcome
+            # A row of ordinary leverage is the loss's to judge, whatever its error.
+            ordinary = own < _ORDINARY * np.mean(own[self.descent.kept])
+            self.descent.kept = self.descent.kept | welcome | ordinary
 
 
 def _first_by(levels: Indices, keys: Floats) -> Indices:
@@ -277,9 +282,8 @@ class AbsorbedModal(ModalRegression):
         panel = _Panel(descent, tuned.scale, tuned.spread)
         panel.reseat()
         if not descent.kept.all():
-            descent.run(tuned.loss, 1.0, 1)
             panel.readmit()
-        return _finished(panel, tuned.loss, stage.tolerance)
+        return _finished(panel, tuned.loss, stage.tolerance if stage is FINAL else 0.3)
 
     def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, stage: Stage) -> Fit:
         assert isinstance(fit, ModalFit)
@@ -311,9 +315,15 @@ class AbsorbedModal(ModalRegression):
         panel.settle(max(stage.tolerance, 1e-3))
         if not isinstance(self.bandwidth_rule, str):
             return _finished(panel, Modal(self.bandwidth_rule), stage.tolerance)
-        residuals, _, df = panel.studentized()[0]
+        (residuals, _, df), counts = panel.studentized()[0], panel.descent.problem.rows.counts
         loss = (
-            bandwidths.efficient(residuals[df > 0], panel.scale, stage) if df.any() else panel.loss
+            bandwidths.efficient(
+                representative(residuals[df > 0], None if counts is None else counts[df > 0]),
+                panel.scale,
+                stage,
+            )
+            if df.any()
+            else panel.loss
         )
         return _finished(panel, loss, stage.tolerance)
 

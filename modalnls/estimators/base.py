@@ -10,6 +10,7 @@ import numpy as np
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.fit import Fit
 from modalnls.core.mstep import Shrinkage
+from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.solver import LOOSE, TIGHT
 from modalnls.estimators.descent import search_rows
@@ -72,6 +73,8 @@ class Estimator(ABC):
     may_exclude = False
     #: Whether outliers get no weight, and whether a mass point draws the fit to it.
     rejects = drawn_to_mass_point = False
+    #: The summary's heading, if not the model's.
+    title = ""
 
     @abstractmethod
     def pilot(self, problem: Problem, start: Start, free: Indices, stage: Stage) -> Fit:
@@ -88,9 +91,7 @@ class Estimator(ABC):
     def objective(self, fit: Fit) -> float:
         """Return the exact loss, summed over every row."""
         fitted = np.nan_to_num(fit.fitted, nan=np.inf)
-        return float(
-            fit.loss.influence(fit.problem.rows.y, fitted, fit.problem.precision).rho.sum()
-        )
+        return float(Objective(fit.problem, fit.loss).influence(fitted).rho.sum())
 
     def tuning_equations(self, fit: Fit, equations: Equations) -> Block | None:
         """Return the equations of the estimated tuning, where its noise moves the fit."""

@@ -21,6 +21,7 @@ from modalnls.estimators.least_squares import LeastSquares
 from modalnls.estimators.parameters import ParameterMap
 from modalnls.functions.index import linear
 from modalnls.inference.covariances import CovarianceType, Heteroskedastic
+from modalnls.inference.equations import Equations
 from modalnls.selection import search
 from modalnls.selection.criterion import Criterion, prices
 from modalnls.selection.forward import grow, is_wide
@@ -48,6 +49,8 @@ class Options:
     knots: int | None = None
     #: Whether the covariance allows for the dropped terms.
     allowance: bool = True
+    #: Whether the user's weights count the rows, and are not their precisions.
+    sampling: bool = False
     #: Called with the name of each of `STAGES` as it begins.
     announce: Callable[[str], object] = str
 
@@ -87,6 +90,8 @@ class Estimate:
         The terms that were kept because they predict a term in focus, or could not be judged.
     doubts : tuple of str
         The reasons that there may be to doubt a single index's direction.
+    first : tuple of Fit
+        With instruments, each endogenous column's first stage.
     selection : Procedure or None
         What led from the pilot to this fit, with the terms that it could drop.
     """
@@ -100,6 +105,7 @@ class Estimate:
     controls: tuple[str, ...] = ()
     untested: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
+    first: tuple[Fit, ...] = field(default=(), repr=False)
     selection: "Procedure | None" = field(default=None, repr=False)
 
 
@@ -123,6 +129,23 @@ class Procedure:
     def terms_of(self, fit: Fit) -> Terms:
         """Return the penalized terms among a fit's parameters."""
         return self.terms
+
+    def stacked(self, first: tuple[Fit, ...], fit: Fit, equations: Equations) -> Equations:
+        """Add to a fit's equations the noise of its tuning, and of any `first` stages."""
+        block = self.options.estimator.tuning_equations(fit, equations)
+        return equations if block is None else equations.stacked(block)
+
+    def controlled(self, problem: Problem, first: tuple[Fit, ...]) -> Problem:
+        """Put the residuals of any `first` stages among a problem's columns."""
+        return problem
+
+    def structural(self, fit: Fit) -> Floats:
+        """Return the fitted values without those residuals' part."""
+        return fit.fitted
+
+    def without_rows(self) -> "Procedure":
+        """Let go of any rows that are held outside `problem`."""
+        return self
 
     def is_feasible(self) -> bool:
         """Say whether there are rows enough."""
@@ -188,7 +211,7 @@ class Procedure:
         if self.options.penalty is None or not (terms.focus and len(terms)):
             return found
         jacobian = pilot.problem.jacobian(pilot.beta, np.arange(terms.size))
-        jacobian *= np.sqrt(pilot.weights[:, None])
+        jacobian *= np.sqrt(pilot.padded(pilot.terms.weight)[:, None])
         # A missed control biases the effect and a spare one costs little, so BIC is used where
         # the columns are few enough for it.
         criterion = "ebic" if is_wide(len(jacobian), terms) else "bic"
@@ -207,7 +230,7 @@ class Procedure:
 
     def replicate(self, pilot: Fit, counts: Floats) -> Estimate:
         """Tune and select again from this pilot, with each row counted so many times."""
-        problem = replace(pilot.problem, rows=replace(pilot.problem.rows, counts=counts))
+        problem = pilot.problem.counted(counts)
         fit = replace(pilot, problem=problem).solved(pilot.beta, pilot.free, tolerance=LOOSE)
         stage = PILOT if self.options.penalty is not None and len(self.terms) else FINAL
         return self._select(
@@ -221,12 +244,14 @@ class Procedure:
             return Estimate(_finish(pilot, estimator), unshrunk)
         options.announce(STAGES[1])
         path = Path(pilot, terms, options.penalty, options.standardize, terms.within(pilot.free))
-        cost = prices(options.criterion, n, terms, wide := is_wide(n, terms))
-        if (counts := pilot.problem.rows.counts) is not None and not wide:
-            # Random counts raise the dispersion, and would make real effects look weaker. Among
-            # very many terms that is needed, to keep out the noise that the counts add.
-            cost = cost / np.mean(counts**2)
-        criterion = Criterion(pilot, terms, cost, options.cov_type)
+        effective = self.problem.rows.effective.sum()
+        cost = prices(options.criterion, round(effective), terms, wide := is_wide(n, terms))
+        if not wide:
+            # The bootstrap's counts raise the dispersion, and would make real effects look weaker.
+            # Among very many terms that is needed, to keep out the noise that the counts add.
+            cost = cost * (pilot.problem.rows.effective.sum() / effective)
+        uneven = options.sampling or pilot.loss.has_variance
+        criterion = Criterion(pilot, terms, cost, options.cov_type, uneven)
         trace = partial(_trace, path, criterion, options.criterion == "cv")
         if options.alpha is not None:
             beta = pilot.beta if self.start.exact is None else self.start.exact

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats
-from modalnls.core.rows import Rows
+from modalnls.core.rows import Rows, representative
 
 #: At this bandwidth, in scales, the modal loss is an S-estimator with 50% breakdown.
 S_BANDWIDTH = 3**-0.5
@@ -35,8 +35,10 @@ def informative(rows: Rows) -> slice | np.ndarray:
 
 
 def residual_sizes(rows: Rows, residuals: Floats) -> Floats:
-    """Return |r| for the informative rows."""
-    return np.minimum(np.abs(residuals[informative(rows)]), 1e100 * rows.resolution)
+    """Return |r| for the informative rows, as often as they count."""
+    chosen = informative(rows)
+    sizes = np.minimum(np.abs(residuals[chosen]), 1e100 * rows.resolution)
+    return representative(sizes, None if rows.counts is None else rows.counts[chosen])
 
 
 def _middle(sizes: Floats, parameters: int) -> float:
@@ -105,6 +107,9 @@ def robust_scale(
     if df is None:
         sizes = sizes / np.sqrt(max(1 - parameters / len(residuals), 0.01))
     counts = df[informative(rows)] if isinstance(df, np.ndarray) else np.ones(len(sizes))
+    if rows.counts is not None and isinstance(df, np.ndarray) and counts.any():
+        sizes = np.minimum(np.abs(residuals[informative(rows)]), 1e100 * rows.resolution)
+        sizes, counts = representative(sizes, counts), np.ones(len(sizes))
     middle = _middle(sizes, parameters)
     # However the rest are spread, half the rows are never outliers.
     floor = max(middle / 2, rows.resolution)

@@ -98,6 +98,9 @@ class Absorbed(MeanFunction):
         value, slope, columns = self.factored(X, beta, free)
         return value, columns if slope is None else slope[:, None] * columns
 
+    def bend(self, X: Floats, beta: Floats) -> Floats:
+        return self.inner.bend(self._within(X, beta)[0][:, None], np.ones(1))
+
     def slope(self, X: Floats, beta: Floats) -> Floats:
         """Return g's derivative by an effect."""
         if isinstance(self.inner, Linear):

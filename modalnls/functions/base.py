@@ -74,6 +74,10 @@ class MeanFunction(ABC):
         """Return the variance that absorbed effects give each value, in error variances."""
         return np.zeros(len(X))
 
+    def bend(self, X: Floats, beta: Floats) -> Floats:
+        """For a link, return its second derivative over its slope squared; otherwise NaN."""
+        return np.full(len(X), np.nan)
+
     def __call__(self, X: Any, beta: Any) -> Floats:
         """Evaluate g on anything array-like."""
         matrix = np.asarray(X, dtype=float)
@@ -109,6 +113,9 @@ class Restricted(MeanFunction):
 
     def factored(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Any, Floats]:
         return self.full.factored(X, self.embed(beta), self.kept[free])
+
+    def bend(self, X: Floats, beta: Floats) -> Floats:
+        return self.full.bend(X, self.embed(beta))
 
     def guesses(self, X: Floats, y: Floats) -> list[Floats]:
         return [guess[self.kept] for guess in self.full.guesses(X, y)]

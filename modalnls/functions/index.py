@@ -25,6 +25,15 @@ class IndexFunction(MeanFunction):
         """Return the link's derivative, or None where it is 1 throughout."""
         return None
 
+    def bend(self, X: Floats, beta: Floats) -> Floats:
+        index, step = X @ beta, 1e-4
+        low, middle, high = (
+            self.slope(at, self.link(at)) for at in (index - step, index, index + step)
+        )
+        if low is None or middle is None or high is None:
+            return np.zeros(len(X))
+        return (high - low) / (2 * step * middle) / middle
+
     def inverse(self, y: Floats) -> Floats:
         """Return the index at which the link gives y, well enough for a start; NaN if none does."""
         return y

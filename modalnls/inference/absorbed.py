@@ -11,6 +11,7 @@ from modalnls.functions.absorbed import Absorbed
 
 # The effects that cross the clusters enter CR2 exactly, up to this many levels and cells.
 _MOST_LEVELS, _MOST_CELLS = 300, 3_000_000
+_LEAST_CURVATURE = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,20 @@ class Absorption:
         for places in self.places:
             left *= 1 - own * reciprocal(np.bincount(places, own).astype(float))[places]
         return np.asarray(np.minimum(1 - left, 0.99))
+
+    def taken(self, basis: Floats, curvature: Floats) -> Floats:
+        """Return what the units' effects still take from the bread.
+
+        The basis is free of them under the loss's weights, but not quite under its curvature.
+        """
+        units = self.places[np.argmax(self.g.sizes)]
+        bent, pulls = curvature * self.factor, np.zeros((units.max() + 1, basis.shape[1]))
+        for j, column in enumerate(basis.T):
+            pulls[:, j] = np.bincount(units, bent * column)
+        # A unit whose two modes are merging has no curvature, and would decide the sum alone.
+        least = _LEAST_CURVATURE * np.bincount(units, self.weight * self.factor**2)
+        own = np.maximum(np.bincount(units, bent * self.factor), least)
+        return np.asarray(pulls.T @ (pulls * reciprocal(own)[:, None]))
 
     def nested(self, groupings: tuple[Indices, ...]) -> list[int]:
         """List the factors whose every level lies within one cluster of some set."""

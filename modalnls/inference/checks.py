@@ -9,6 +9,7 @@ from scipy import special
 from modalnls._typing import Floats, Indices
 from modalnls.core.algebra import factorize, solve_gram
 from modalnls.core.fit import Fit
+from modalnls.core.rows import representative
 from modalnls.inference.covariances import CovarianceType
 from modalnls.inference.equations import Equations
 from modalnls.inference.sandwich import BlindSpots, inverse_bread
@@ -77,7 +78,7 @@ def _score_test(equations: Equations, extra: Floats, kind: CovarianceType) -> tu
 
 def skewness(fit: Fit) -> float:
     """Return the residuals' octile skewness if it is both large and significant, else 0."""
-    residuals = fit.residuals[fit.kept]
+    residuals = representative(fit.residuals[fit.kept], fit.used.rows.counts)
     # Outliers on one side have no weight, so they do not move the centre that is estimated.
     residuals = residuals[np.abs(residuals) < _GROSS * fit.scale]
     if not len(residuals):

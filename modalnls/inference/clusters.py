@@ -15,6 +15,8 @@ from modalnls.inference.freedom import Freedom, Spectrum, cluster_sums
 
 # Along a direction in which one cluster has this leverage, its residuals show 1% of its errors.
 _BLIND_LEVERAGE, _SUSPECT_LEVERAGE = 0.99, 0.3
+# A factor with fewer levels is a control, and its levels are no sample of units.
+_FEWEST_UNITS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +146,7 @@ class Clusters(CovarianceType):
 
 def whole_units(problem: Problem, kind: CovarianceType) -> CovarianceType:
     """Return what folds and the bootstrap keep together: the clusters, or else absorbed units."""
-    if kind.groupings or not isinstance(g := problem.g, Absorbed):
+    if kind.groupings or not isinstance(g := problem.g, Absorbed) or max(g.sizes) < _FEWEST_UNITS:
         return kind
     places = g.places(problem.rows.columns())[np.argmax(g.sizes)]
     return Clusters((places - places.min(),))

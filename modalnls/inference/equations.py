@@ -111,7 +111,12 @@ class Equations:
     @cached_property
     def bread(self) -> Floats:
         """Minus the derivative of the summed scores: n Xi."""
-        return self.basis.T @ (self.curvature[:, None] * self.basis) + self.ridge
+        bread = self.basis.T @ (self.curvature[:, None] * self.basis) + self.ridge
+        return (
+            bread
+            if self.absorption is None
+            else bread - self.absorption.taken(self.basis, self.curvature)
+        )
 
     @cached_property
     def leverage(self) -> Floats:
@@ -136,9 +141,14 @@ class Equations:
 
 def _exact_terms(fit: Fit) -> LossTerms:
     used, fitted = fit.used, fit.solution.fitted
-    terms = fit.loss.influence(used.rows.y, fitted, used.precision)
+    terms = fit.objective.influence(fitted)
     if fit.spread is None:
         return terms
+    if fit.loss.has_variance:
+        # The loss's own second derivative, as in statsmodels' GLM; without a link, its expectation.
+        bend = used.rows.apply(lambda X: used.g.bend(X, fit.beta))
+        pull = terms.psi * (2 * fit.spread.log_slope(fitted) - bend) / used.precision
+        return terms._replace(curvature=terms.curvature + np.nan_to_num(pull, posinf=0, neginf=0))
     # The spread follows the fit, so under skewed errors it moves the scores too.
     drift = fit.spread.log_slope(fitted) / used.precision
     pull = (terms.curvature * fit.residuals[fit.kept] + terms.psi) * drift

@@ -14,11 +14,12 @@ from scipy import linalg
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.fit import Fit
 from modalnls.inference.covariances import CovarianceType
-from modalnls.inference.equations import FULL_LEVERAGE, Block, Equations
+from modalnls.inference.equations import FULL_LEVERAGE, Equations
 from modalnls.inference.freedom import Freedom
 
 # An estimate rests on a row, or on blind directions, if they hold this share of its variance.
 _RESTING_SHARE = 0.25
+_AT_THE_END = 1e-8
 
 
 class BlindSpots(NamedTuple):
@@ -133,17 +134,29 @@ def inverse_bread(equations: Equations) -> Floats:
     return np.linalg.pinv(np.nan_to_num(equations.bread), rcond=1e-15, hermitian=True)
 
 
+def separated(fit: Fit, equations: Equations) -> tuple[Mask, Mask]:
+    """Mark the rows whose mean has reached an end of its range, and what only they determine."""
+    rows, y = np.zeros(len(fit.kept), dtype=bool), fit.problem.rows.y
+    if fit.loss.has_variance:
+        rows = ((y == 0) | (y == y.max())) & (np.abs(y - fit.fitted) < _AT_THE_END * y.mean())
+    part = equations.basis[rows] * np.sqrt(equations.weight[rows, None])
+    if not part.size:
+        return rows, np.zeros(len(equations.to_parameters), dtype=bool)
+    values, vectors = np.linalg.eigh(part.T @ part)
+    spots = BlindSpots(vectors[:, values > 0.99], equations.to_parameters)
+    return rows, spots.marks(np.eye(len(equations.to_parameters)))
+
+
 def covariance(
-    fit: Fit, kind: CovarianceType, tuning: Callable[[Fit, Equations], Block | None] | None = None
+    fit: Fit, kind: CovarianceType, stack: Callable[[Fit, Equations], Equations] | None = None
 ) -> Covariance:
     """Return the sandwich on the selected set, holding parameters on a bound fixed.
 
-    `tuning` gives the equations of whatever else was estimated, whose noise then counts.
+    `stack` adds the equations of whatever else was estimated, whose noise then counts.
     """
     estimated = fit.free[~fit.on_bound()[fit.free]]
     equations = Equations.of(fit, estimated)
-    if kind.robust and tuning and (block := tuning(fit, equations)):
-        equations = equations.stacked(block)
+    equations = stack(fit, equations) if stack and kind.robust else equations
     corrected, (n, k) = kind.corrected(equations), equations.basis.shape
     (meat, freedom), blind = kind.variance(equations), BlindSpots.of(equations, kind)
     # Repairing in this basis, not the parameters', keeps the result free of their units.
@@ -156,7 +169,7 @@ def covariance(
     unidentified, one_row = np.zeros((2, len(fit.beta)), dtype=bool)
     lone = equations.leverage > FULL_LEVERAGE
     rows = equations.basis[lone].T * np.sqrt(equations.weight[lone])
-    unidentified[estimated] = equations.collinear
+    unidentified[estimated] = equations.collinear | separated(fit, equations)[1]
     one_row[estimated] = BlindSpots(rows, out).marks(np.eye(len(estimated)))
     return Covariance(
         root=out @ inverse_bread(corrected) @ half,

@@ -16,11 +16,13 @@ from modalnls.data.dataset import Dataset
 from modalnls.data.formula.syntax import as_call, cut_blocks
 from modalnls.data.parameters import Layout, by_name, finite_numbers
 from modalnls.estimators.descent import search_rows
+from modalnls.estimators.instruments import ControlFunction
+from modalnls.estimators.procedure import Procedure
 from modalnls.exceptions import IdentificationError, listing
 from modalnls.functions.absorbed import Absorbed
-from modalnls.functions.base import MeanFunction, Parameter
+from modalnls.functions.base import MeanFunction, Parameter, Restricted
 from modalnls.functions.catalogue import BUILT_INS
-from modalnls.functions.index import IndexFunction
+from modalnls.functions.index import IndexFunction, linear
 from modalnls.functions.user import UserFunction, nudge
 
 # A column is absorbed if the effects leave less than this share of its variation.
@@ -89,6 +91,50 @@ def absorbing(g: MeanFunction, data: Dataset) -> tuple[Absorbed, Dataset]:
     lost = tuple(np.setdiff1d(varying, columns).tolist())
     return Absorbed.of(g, columns, factors.sizes, factors.rank), replace(
         data, absorbed_columns=lost
+    )
+
+
+def endogenous(parameters: list[Parameter], data: Dataset) -> Mask:
+    """Mark the endogenous columns' parameters, and refuse instruments that add nothing."""
+    assert data.instruments is not None
+    columns, (own, Z, names) = [p.column for p in parameters], data.instruments
+    if lost := [data.columns[j] for j in own if j not in columns]:
+        raise IdentificationError(f"The absorbed effects leave nothing of {listing(lost)}.")
+    marked = np.array([j in own for j in columns])
+    rest = [j for j in columns if j is not None and j not in own]
+    both = replace(
+        data, X=np.hstack([data.X[:, rest], Z]), columns=[data.columns[j] for j in rest] + names
+    )
+    if data.absorbed is None:
+        refuse_collinear(both.X, both.columns)
+    elif lost := [both.columns[j] for j in absorbing(linear, both)[1].absorbed_columns]:
+        raise IdentificationError(f"The absorbed effects leave nothing of {listing(lost)}.")
+    return marked
+
+
+def instrumented(plain: Procedure, data: Dataset) -> Procedure:
+    """Give a procedure a further parameter for each endogenous column's control."""
+    assert data.instruments is not None
+    problem, start, g, size = plain.problem, plain.start, plain.problem.g, plain.terms.size
+    columns = np.array([p.column for p in g.parameters(data.columns)])
+    q, width = len(data.controls), data.X.shape[1]
+    added = np.r_[columns, width + np.arange(q)]
+    if isinstance(g, Absorbed):
+        g = Absorbed.of(g.inner, added, g.sizes, g.rank)
+    elif isinstance(g, Restricted):
+        g = g.full.restricted(added, width + q)
+    far = np.full(q, np.inf)
+    bounds = problem.bounds and (np.r_[problem.bounds[0], -far], np.r_[problem.bounds[1], far])
+    hint, exact = (b if b is None else np.pad(b, (0, q)) for b in (start.hint, start.exact))
+    return ControlFunction(
+        replace(problem, g=g, bounds=bounds),
+        replace(plain.terms, size=size + q),
+        replace(start, size=size + q, hint=hint, exact=exact),
+        plain.options,
+        q,
+        columns=columns,
+        endogenous=data.instruments.endogenous,
+        instruments=data.instruments.Z,
     )
 
 

@@ -16,6 +16,7 @@ from statsmodels.base.model import Model
 from tqdm import tqdm
 
 from modalnls._typing import Floats
+from modalnls.core.fit import Fit
 from modalnls.core.penalties import as_penalty
 from modalnls.core.problem import Problem
 from modalnls.core.rows import Rows
@@ -24,6 +25,7 @@ from modalnls.data.parameters import Layout
 from modalnls.estimators.base import Estimator, Start
 from modalnls.estimators.modal.estimator import ModalRegression
 from modalnls.estimators.procedure import STAGES, Estimate, Options, Procedure
+from modalnls.estimators.weighting import follows_weights
 from modalnls.functions.base import MeanFunction
 from modalnls.inference.sandwich import Covariance
 from modalnls.postfit import arguments
@@ -104,8 +106,12 @@ class DataModel(Model):
     ) -> Record:
         """Join an estimate with this model's data, and with its covariance."""
         data, fit = self.dataset, estimate.fit
-        typical = 1.0 if data.weights is None else float(np.median(data.weights))
-        found = known or full_covariance(fit, procedure, self.layout)
+        typical = (
+            1.0
+            if data.weights is None or procedure.options.sampling
+            else float(np.median(data.weights))
+        )
+        found = known or full_covariance(estimate, procedure, self.layout)
         names = self._solver_names(fit.problem.g)
         return Record(data, self.layout, names, procedure, estimate, found, typical)
 
@@ -114,16 +120,17 @@ class DataModel(Model):
         return self.results_class(self, record)
 
     def _solver_names(self, g: MeanFunction) -> list[str]:
-        return self.layout.names
+        return self.layout.names + self.dataset.controls
 
     def _start(self, size: int) -> Start:
         levels = list(self.dataset.levels.values())
         return Start(size, factor_levels=levels, factors=self.dataset.factors)
 
-    def _problem(self, g: MeanFunction) -> Problem:
-        return Problem(
-            g, Rows.of(self.dataset.y, self.dataset.encode(None)[0], self.dataset.weights)
-        )
+    def _problem(self, g: MeanFunction, options: Options) -> Problem:
+        data, X = self.dataset, self.dataset.encode(None)[0]
+        if options.sampling and data.weights is not None:
+            return Problem(g, Rows.of(data.y, X)).counted(data.weights)
+        return Problem(g, Rows.of(data.y, X, data.weights))
 
     def _options(self, estimator: Estimator, given: Mapping[str, Any]) -> Options:
         """Check the arguments that every `fit` shares, which are `given` by their names."""
@@ -138,6 +145,7 @@ class DataModel(Model):
             arguments.covariance_type(given["cov_type"], given["cov_kwds"], self.dataset.rows),
             None if start is None else self._read_start(start),
             allowance=arguments.flag(given["allowance"], "allowance"),
+            sampling=self.dataset.sampling,
         )
 
     def _read_start(self, start_params: Any) -> Floats:
@@ -147,15 +155,46 @@ class DataModel(Model):
         procedure = self.procedure(options)
         return procedure, procedure.run()
 
+    def _check_response(self, estimator: Estimator) -> None:
+        data = self.dataset
+        if not (estimator.drawn_to_mass_point and Rows.of(data.y, data.X).has_no_mode):
+            return
+        binary, call = len(np.unique(data.y)) == 2, "PenalizedNLS(...).fit()"
+        if data.y.min() >= 0:
+            call = 'PenalizedNLS(..., g=expmodel).fit(variance="poisson")'
+        if binary and data.y.min() >= 0 and data.y.max() <= 1:
+            call = 'PenalizedNLS(..., g=LinkModel(scipy.special.expit)).fit(variance="binomial")'
+        raise ValueError(
+            f"{data.response} {'has only two values' if binary else 'is mostly a single value'}, "
+            f"so its mode and quantiles say nothing useful. For effects on its mean, use {call}."
+        )
+
     def _fit(self, options: Options, progress: Any) -> ResultsWrapper:
         """Estimate, and give the fit's warnings as if from the user's call."""
         with np.errstate(all="ignore"), _stages(arguments.flag(progress, "progress")) as announce:
+            self._check_response(options.estimator)
             procedure, estimate = self._run(replace(options, announce=announce))
+            if _mistakes_weights(options, estimate.fit):
+                options = replace(options, sampling=True)
+                procedure, estimate = self._run(replace(options, announce=announce))
             announce(STAGES[-1])
             results = self.results(self.record(replace(procedure, options=options), estimate))
         for finding in results.findings:
             warnings.warn(finding, stacklevel=3)
         return ResultsWrapper(results)
+
+
+def _mistakes_weights(options: Options, fit: Fit) -> bool:
+    """Say whether a robust fit took for precisions weights that are none."""
+    robust = options.estimator.drawn_to_mass_point and options.cov_type.robust
+    return robust and bool(np.ptp(fit.problem.rows.root_weights)) and not follows_weights(fit)
+
+
+def either_weights(weights: Any, sampling_weights: Any) -> Any:
+    """Return the weights of whichever kind was given."""
+    if weights is not None and sampling_weights is not None:
+        raise ValueError("Pass weights or sampling_weights, not both.")
+    return sampling_weights if weights is None else weights
 
 
 def modal_estimator(bandwidth: Any, spread: Any) -> ModalRegression:

@@ -6,7 +6,14 @@ from modalnls.core.losses import Loss
 from modalnls.core.penalties import Penalty
 from modalnls.estimators.absorbed import AbsorbedLeastSquares
 from modalnls.estimators.least_squares import LeastSquares
+from modalnls.estimators.quasi_likelihood import (
+    FAMILIES,
+    AbsorbedQuasiLikelihood,
+    Deviance,
+    QuasiLikelihood,
+)
 from modalnls.models.parametric import PenalizedModel
+from modalnls.postfit import arguments
 from modalnls.results.fitted import ResultsWrapper
 
 
@@ -23,6 +30,7 @@ class PenalizedNLS(PenalizedModel):
         self,
         penalty: str | Penalty | None = "scad",
         *,
+        variance: str = "constant",
         loss: Loss | None = None,
         alpha: str | float = "auto",
         criterion: str = "ebic",
@@ -35,10 +43,32 @@ class PenalizedNLS(PenalizedModel):
     ) -> ResultsWrapper:
         """Fit, select and compute standard errors, as :meth:`PenalizedModalNLS.fit` does.
 
-        `loss` replaces the squared error by a :class:`Loss` of your own.
+        `variance` is "constant", or for quasi-likelihood "poisson" (counts and flows), "gamma"
+        (amounts with proportional errors) or "binomial" (shares and binary outcomes). `loss`
+        replaces the squared error by a :class:`Loss` of your own.
         """
         if not isinstance(loss, Loss | None):
             raise TypeError(f"loss must be a Loss or None, not {loss!r}.")
-        kind = LeastSquares if self.dataset.absorbed is None else AbsorbedLeastSquares
+        absorbs = self.dataset.absorbed is not None
+        kind: type[LeastSquares] = AbsorbedLeastSquares if absorbs else LeastSquares
+        if (
+            variance := arguments.choice(variance, "variance", ["constant", *FAMILIES])
+        ) != "constant":
+            if loss is not None:
+                raise ValueError("Pass variance or loss, not both.")
+            kind, loss = (
+                AbsorbedQuasiLikelihood if absorbs else QuasiLikelihood,
+                self._deviance(variance),
+            )
         estimator = kind() if loss is None else kind(loss)
         return self._fit(self._options(estimator, locals()), progress)
+
+    def _deviance(self, family: str) -> Deviance:
+        data, (low, high) = self.dataset, Deviance(family).limits
+        if (outside := (data.y < low) | (data.y > high)).any():
+            row = int(outside.argmax())
+            raise ValueError(
+                f'variance="{family}" needs a response from {low:g} to {high:g}, but '
+                f"{data.response} is {data.y[row]:g} in {data.rows.describe(row)}."
+            )
+        return Deviance(family)

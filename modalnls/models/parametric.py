@@ -15,8 +15,9 @@ from modalnls.data.dataset import Dataset
 from modalnls.data.factors import Interaction
 from modalnls.data.formula.design import Design
 from modalnls.data.formula.encoder import Arithmetic, FormulaEncoder, as_frame, read_formula
+from modalnls.data.formula.instruments import read_instrumented
 from modalnls.data.formula.scope import UNTYPED, Scope
-from modalnls.data.formula.syntax import split_absorbed, split_formula
+from modalnls.data.formula.syntax import split_absorbed, split_formula, split_instruments
 from modalnls.data.panel import read_panel
 from modalnls.data.parameters import Layout, by_name
 from modalnls.estimators.descent import UndefinedError
@@ -26,7 +27,7 @@ from modalnls.functions.base import MeanFunction
 from modalnls.functions.index import Exponential, IndexFunction, linear
 from modalnls.functions.user import UserFunction
 from modalnls.models import assembly
-from modalnls.models.base import DataModel, formula_names
+from modalnls.models.base import DataModel, either_weights, formula_names
 from modalnls.results.base import Results
 from modalnls.selection.untested import refuse_too_wide
 
@@ -59,7 +60,10 @@ class PenalizedModel(DataModel):
         The terms whose effect is the question. They are never dropped, and the controls that
         predict them are kept too (double selection), so that their intervals hold.
     weights : array_like or str, optional
-        Precision weights as in WLS, or their column's name. Rows with weight 0 are dropped.
+        Weights as in WLS, or their column's name. Rows with weight 0 are dropped. A robust fit
+        takes them as precisions if the residuals' sizes follow them, and else as sampling weights.
+    sampling_weights : array_like or str, optional
+        Inverse probabilities of inclusion. The fit estimates the whole population's.
     absorb : array_like, or a list of them, optional
         The labels of factors whose fixed effects are absorbed, inside the index of `linear`,
         `expmodel` or a `LinkModel`. Names of columns or index levels work too, as does "a:b".
@@ -68,7 +72,7 @@ class PenalizedModel(DataModel):
     """
 
     results_class: type[Results] = Results
-    #: Whether the model's estimators can absorb effects.
+    #: Whether the model's estimators can absorb effects and take instruments.
     absorbs = False
 
     def __init__(
@@ -84,12 +88,16 @@ class PenalizedModel(DataModel):
         unpenalized: Sequence[str] | None = None,
         focus: Sequence[str] | None = None,
         weights: Any = None,
+        sampling_weights: Any = None,
         absorb: Any = None,
         missing: str = "raise",
     ) -> None:
         self._check_absorbing(absorb, g)
-        read = partial(read_arrays, endog, exog, weights, missing, "exog")
+        read = partial(
+            read_arrays, endog, exog, either_weights(weights, sampling_weights), missing, "exog"
+        )
         data = read_panel(read, absorb, missing, isinstance(g, Exponential))
+        data = replace(data, sampling=sampling_weights is not None)
         self._build(data, g, jac, start, bounds, penalized, unpenalized, focus)
 
     @classmethod
@@ -126,6 +134,8 @@ class PenalizedModel(DataModel):
                 names = listing(repr(layout.names[j]) for j in both)
                 raise ValueError(f"{names} is in both penalized and unpenalized.")
             chosen = chosen & ~exempt
+        if data.instruments is not None:
+            chosen = chosen & ~assembly.endogenous(parameters, data)
         in_focus = layout.mask(() if focus is None else focus, "focus")
         self.terms = assembly.penalized_terms(layout, chosen & ~in_focus, in_focus, self.limits)
         zeros = np.zeros(len(parameters))
@@ -144,6 +154,7 @@ class PenalizedModel(DataModel):
         *,
         start: Any = None,
         weights: Any = None,
+        sampling_weights: Any = None,
         absorb: Any = None,
         missing: str = "drop",
         subset: Any = None,
@@ -159,10 +170,11 @@ class PenalizedModel(DataModel):
         formula : str
             With `g`, patsy terms whose design matrix g receives. With `start` or a block
             `{xb: terms}`, arithmetic on columns and parameters. With none of them, a linear model.
-            Factors to absorb follow a bar: `y ~ x | firm + industry:year`.
+            Factors to absorb follow a bar: `y ~ x | firm + industry:year`. Instruments go in
+            brackets: `y ~ x + [d ~ z1 + z2]`.
         data : DataFrame or dict
             The columns: a pandas, polars or Arrow table. An index's named levels count as columns.
-        g, start, weights, absorb, missing, **options
+        g, start, weights, sampling_weights, absorb, missing, **options
             As in the constructor, except that incomplete rows are dropped by default.
         subset : array_like, optional
             The rows to use, as a mask or as labels: `data.loc[subset]`.
@@ -181,7 +193,16 @@ class PenalizedModel(DataModel):
         if factors and absorb is not None:
             raise ValueError("Give the factors to absorb after the bar or in absorb=, not both.")
         absorb = [Interaction(names) for names in factors] or absorb
+        (right, stage), weights = (
+            split_instruments(right),
+            either_weights(weights, sampling_weights),
+        )
         g, right, blocks = assembly.read_right_side(right, g, start is not None, namespace)
+        if stage and not (cls.absorbs and isinstance(g, IndexFunction)):
+            raise ValueError(
+                "Instruments work in PenalizedModalNLS and PenalizedNLS, with g=linear, expmodel "
+                "or LinkModel(link)."
+            )
         cls._check_absorbing(absorb, g)
         if g is None:
             named = by_name({} if start is None else start, "start")
@@ -196,6 +217,10 @@ class PenalizedModel(DataModel):
 
             def read(only: Mask | None) -> Dataset:
                 scope = Scope(table, namespace)
+                if stage:
+                    return read_instrumented(
+                        left, right, stage, scope, weights, missing, drop_cols, only
+                    )
                 design = Design(right, scope, getattr(g, "takes_intercept", True))
                 encoder = FormulaEncoder(scope, designs={"": design})
                 return read_formula(left, encoder, weights, missing, drop_cols, only)
@@ -203,7 +228,9 @@ class PenalizedModel(DataModel):
             dataset = read_panel(read, absorb, missing, isinstance(g, Exponential))
         model = cls.__new__(cls)
         model.formula = text
-        model._build(dataset, g, start=start, **options)
+        model._build(
+            replace(dataset, sampling=sampling_weights is not None), g, start=start, **options
+        )
         return model
 
     def restricted(self: AnyModel, kept: Indices) -> AnyModel:
@@ -225,8 +252,9 @@ class PenalizedModel(DataModel):
 
     def procedure(self, options: Options) -> Procedure:
         start = replace(self._start(self.terms.size), hint=self.hint, exact=options.start_params)
-        problem = replace(self._problem(self.g), bounds=self.limits)
-        return Procedure(problem, self.terms, start, options)
+        problem = replace(self._problem(self.g, options), bounds=self.limits)
+        plain = Procedure(problem, self.terms, start, options)
+        return assembly.instrumented(plain, self.dataset) if self.dataset.instruments else plain
 
     def _run(self, options: Options) -> tuple[Procedure, Estimate]:
         data, procedure = self.dataset, self.procedure(options)
@@ -236,6 +264,10 @@ class PenalizedModel(DataModel):
             raise ValueError(f"Too few rows: {n} are left for {terms.size} parameters{effects}.")
         for block in self.g.linear_blocks() if n > terms.size else []:
             assembly.refuse_collinear(data.X[:, block], data.columns[block])
+        if options.alpha is not None and data.instruments:
+            raise ValueError(
+                'Two stages cannot share a numeric alpha. Use "auto", or penalty=None.'
+            )
         if options.alpha is None and n <= terms.size + 1:
             refuse_too_wide(n, terms)
         try:

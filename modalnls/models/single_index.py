@@ -25,7 +25,7 @@ from modalnls.exceptions import FormulaError, IdentificationError, listing
 from modalnls.functions.base import MeanFunction, Parameter
 from modalnls.functions.index import linear
 from modalnls.models import assembly
-from modalnls.models.base import DataModel, formula_names, modal_estimator
+from modalnls.models.base import DataModel, either_weights, formula_names, modal_estimator
 from modalnls.postfit import arguments
 from modalnls.results.fitted import ResultsWrapper
 from modalnls.results.single_index import IndexResults
@@ -48,8 +48,8 @@ class PenalizedSIVC(DataModel):
     varying : array_like, shape (n, q), optional
         The columns z, with their constant, whose function is never dropped. By default the
         constant alone, which is the single-index model.
-    weights : array_like or str, optional
-        Precision weights as in WLS.
+    weights, sampling_weights : array_like or str, optional
+        As in :class:`~modalnls.models.parametric.PenalizedModel`.
     missing : {"raise", "drop"}
         What to do with incomplete rows.
     """
@@ -67,9 +67,13 @@ class PenalizedSIVC(DataModel):
         varying: Any = None,
         *,
         weights: Any = None,
+        sampling_weights: Any = None,
         missing: str = "raise",
     ) -> None:
-        self._build(from_arrays(endog, index, varying, weights, missing))
+        self._build(
+            from_arrays(endog, index, varying, either_weights(weights, sampling_weights), missing)
+        )
+        self.dataset = replace(self.dataset, sampling=sampling_weights is not None)
 
     def _build(self, parts: TwoParts) -> None:
         self.dataset, self.index, self.varying = parts
@@ -98,6 +102,7 @@ class PenalizedSIVC(DataModel):
         index: Any,
         *,
         weights: Any = None,
+        sampling_weights: Any = None,
         missing: str = "drop",
         subset: Any = None,
         drop_cols: Sequence[str] | None = None,
@@ -114,7 +119,7 @@ class PenalizedSIVC(DataModel):
             The columns.
         index : str or list of str
             The index's terms, as in "x1 + x2 + C(f)", or its columns' names.
-        weights, missing, subset, drop_cols, namespace, eval_env
+        weights, sampling_weights, missing, subset, drop_cols, namespace, eval_env
             As in :meth:`PenalizedModalNLS.from_formula`.
         """
         namespace = formula_names(namespace, eval_env)
@@ -124,7 +129,9 @@ class PenalizedSIVC(DataModel):
             )
         scope = Scope(as_frame(data, subset), namespace)
         model = cls.__new__(cls)
+        weights = either_weights(weights, sampling_weights)
         model._build(from_formulas(formula, index, scope, weights, missing, drop_cols))
+        model.dataset = replace(model.dataset, sampling=sampling_weights is not None)
         model.formula, model.index_formula = formula, index
         return model
 
@@ -195,7 +202,7 @@ class PenalizedSIVC(DataModel):
 
     def procedure(self, options: Options) -> Procedure:
         """The splines, and with them the parameters and terms, are chosen as it runs."""
-        problem, start = self._problem(linear), self._start(0)
+        problem, start = self._problem(linear, options), self._start(0)
         return IndexProcedure(problem, Terms(0), start, options, structure=self.structure)
 
     def _solver_names(self, g: MeanFunction) -> list[str]:

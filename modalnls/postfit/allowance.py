@@ -29,6 +29,8 @@ _SHARES = (1.0, 0.5, 0.2, 0.05, 0.0)
 # An effect in focus was promised an interval that holds, so it is widened from this share on.
 _FOCUS_SHARE = 0.2
 _MOST_NAMED = 5
+# A forecast of Delta below this share of every variance spares another pass over the rows.
+_NEGLIGIBLE = 0.01
 
 
 def with_allowance(
@@ -39,6 +41,8 @@ def with_allowance(
     if len(fit.free) == terms.size or not len(kept) or procedure.options.estimator.is_exact(fit):
         return plain
     if (omitted := _Omitted.of(fit, terms, kept)) is None:
+        return plain
+    if omitted.forecast(plain).max() < _NEGLIGIBLE:
         return plain
     shown = procedure.parameters(fit).shown
     constant = (kept >= shown) | np.isin(kept, np.flatnonzero(intercepts))
@@ -112,6 +116,12 @@ class _Omitted:
         inverse = half @ half.T / max(rows.curvature.sum() / rows.weight.sum(), 0.05)
         step = inverse @ (score[k:] - score[:k] @ regression)
         return cls(fit, kept, dropped, gram[:k, :k], regression, inverse, step)
+
+    def forecast(self, plain: Covariance) -> Floats:
+        """Return Delta over each variance, as it would be with errors that are all alike."""
+        spread = np.einsum("ij,ij->i", self.regression @ self.inverse, self.regression)
+        moves = (self.regression @ self.step) ** 2 / (plain.root**2).sum(axis=1)
+        return np.asarray(spread / invert(self.gram).diagonal() + moves)
 
     def root(self, kind: CovarianceType) -> Floats:
         """Return a root of Delta, with V_gamma from this type of covariance."""

@@ -18,6 +18,8 @@ from modalnls.exceptions import (
     listing,
 )
 from modalnls.inference.equations import FULL_LEVERAGE, Equations
+from modalnls.inference.sandwich import separated
+from modalnls.postfit.instruments import instrument_findings
 from modalnls.postfit.record import Record
 from modalnls.postfit.rejection import rejection_findings, spread_findings
 from modalnls.selection.scores import PartialScores
@@ -31,7 +33,14 @@ _EXACT = 1e-5
 
 def diagnose(record: Record, particular: Iterable[ModalNLSWarning]) -> list[ModalNLSWarning]:
     """List the findings, the gravest first, with those that are particular to the model."""
-    checks = _single_clusters, _lone_rows, _exact_groups, _response, spread_findings
+    checks = (
+        _single_clusters,
+        _lone_rows,
+        _exact_groups,
+        _response,
+        spread_findings,
+        instrument_findings,
+    )
     return [*_convergence(record), *particular, *(w for check in checks for w in check(record))]
 
 
@@ -45,7 +54,11 @@ def _convergence(record: Record) -> Iterator[ModalNLSWarning]:
 
 def parameter_findings(record: Record) -> Iterator[ModalNLSWarning]:
     """Find the parameters that are not identified, or on a bound."""
-    if names := record.named(record.covariance.unidentified):
+    # Controls may repeat each other, as when age instruments experience, at no cost to the rest.
+    lost = record.covariance.unidentified & ~np.isin(record.solver_names, record.data.controls)
+    if lost.any() and (finding := _separation(record)):
+        yield finding
+    elif names := record.named(lost):
         problem = "are not separately identified" if len(names) > 1 else "is not identified"
         yield IdentificationWarning(
             f"{listing(names)} {problem}: other values give the same fit, so there is no "
@@ -65,6 +78,20 @@ def parameter_findings(record: Record) -> Iterator[ModalNLSWarning]:
             f"{listing(names)}: the estimate is at its bound, where the usual tests do not apply. "
             "The other standard errors treat it as fixed."
         )
+
+
+def _separation(record: Record) -> ModalNLSWarning | None:
+    estimated, marked = record.covariance.estimated, np.zeros(len(record.fit.beta), dtype=bool)
+    rows, marked[estimated] = separated(record.fit, Equations.of(record.fit, estimated))
+    if not marked.any():
+        return None
+    places = np.flatnonzero(rows)
+    return IdentificationWarning(
+        f"Separation: {listing(record.named(marked))} can fit "
+        f"{listing([*map(record.data.rows.describe, places[:4]), *places[4:]], 4)} exactly only "
+        "by going to infinity, so there is no finite estimate or standard error. The other "
+        "estimates are those without these rows."
+    )
 
 
 def _collinear_before_selection(record: Record) -> Mask:
@@ -131,7 +158,7 @@ def _exact_groups(record: Record) -> Iterator[ModalNLSWarning]:
     fit, levels, estimator = record.fit, record.data.levels, record.estimator
     flat = np.abs(fit.residuals) < _EXACT * fit.scale
     exact = [name for name, rows in levels.items() if len(rows) > 1 and flat[rows].all()]
-    if exact and not estimator.is_exact(fit):
+    if exact and not (estimator.is_exact(fit) or fit.loss.has_variance):
         yield IdentificationWarning(
             f"The group with {listing(exact)} is fitted exactly, so its standard error means "
             "nothing. If its response is 0 throughout, its coefficient has no finite estimate."

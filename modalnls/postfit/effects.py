@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.rows import representative
 from modalnls.data.columns import as_numbers, holds_times
 from modalnls.data.dataset import Dataset
 from modalnls.exceptions import unknown
@@ -43,7 +44,8 @@ def _is_continuous(g: MeanFunction) -> bool:
 class _Design:
     """X for the rows of a table, with one variable moved. If `pooled`, they count as one row.
 
-    `places` are the rows' absorbed levels. Pooled rows are at an average level.
+    `places` are the further columns that g reads: controls, and absorbed levels. Pooled rows have
+    typical ones, and count by `counts`.
     """
 
     def __init__(
@@ -53,9 +55,10 @@ class _Design:
         own: dict[str, list[int]],
         pooled: bool,
         places: Floats,
+        counts: Floats | None,
     ) -> None:
         self.encoder, self.table, self.own, self.pooled = data.encoder, table, own, pooled
-        self.places = np.full((1, places.shape[1]), -1.0) if pooled else places
+        self.places, self.counts = data.typical[None] if pooled else places, counts
         self.X = self._encode(table, slice(None))
 
     def _encode(self, table: pd.DataFrame, chosen: Indices | slice) -> Floats:
@@ -63,7 +66,7 @@ class _Design:
         if not rows.used.all():
             raise ValueError("A term of the formula has no value there.")
         # As in Stata, a factor is at its mean when each dummy is at its share.
-        X = X[:1] + (X - X[:1]).mean(axis=0) if self.pooled else X
+        X = X[:1] + np.average(X - X[:1], 0, self.counts) if self.pooled else X
         return np.hstack([X, self.places[chosen]]) if self.places.size else X
 
     def moved(self, name: str, rows: Indices, values: Any) -> Floats:
@@ -116,8 +119,9 @@ class Effects:
             self._columns[name] = [j for j, found in enumerate(words) if parts <= found]
         # A variable that only appears as itself is moved within X, without the encoder.
         own = {k: v for k, v in self._columns.items() if {self._terms[j] for j in v} == {k}}
-        places = np.zeros((len(used), 0)) if data.absorbed is None else data.absorbed.places.T
-        self.observed = _Design(data, table, own, False, places[used].astype(float))
+        rows = record.fit.problem.rows
+        self.counts = None if rows.counts is None else rows.counts[used]
+        self.observed = _Design(data, table, own, False, rows.X[used, data.X.shape[1] :], None)
 
     def compute(self, at: str, fixed: Mapping[str, Any], dummy: bool) -> dict[str, Floats]:
         """Return the effects by name, at a place in `PLACES` and with some variables held."""
@@ -141,10 +145,18 @@ class Effects:
         parts, lost = set(re.findall(r"\w+", name)), self.data.absorbed_columns
         return any(parts <= set(re.findall(r"\w+", self._terms[j])) for j in lost)
 
+    def _mean(self, values: Floats) -> Floats:
+        return np.asarray(np.average(values, 0, None if self.placed.pooled else self.counts))
+
+    def _middle(self, at: str, values: Floats) -> Any:
+        if at == "mean":
+            return np.average(values, weights=self.counts)
+        return np.median(representative(values, self.counts))
+
     def _place(self, at: str, fixed: Mapping[str, Any], stepped: set[str]) -> None:
         table, own = self.observed.table, self.observed.own
         held = {
-            name: getattr(np, at)(values)
+            name: self._middle(at, values)
             for name, values in self.numbers.items()
             if at != "overall" and (name in own or name not in stepped)
         }
@@ -159,7 +171,14 @@ class Effects:
             one_row = at != "overall" and len(held) == table.shape[1]
             table = pd.DataFrame({**table, **held}, table.index[: 1 if one_row else None])
             try:
-                self.placed = _Design(self.data, table, own, at != "overall", self.observed.places)
+                self.placed = _Design(
+                    self.data,
+                    table,
+                    own,
+                    at != "overall",
+                    self.observed.places,
+                    None if one_row else self.counts,
+                )
             except ValueError as error:
                 place = dict(fixed) or f"the {at}s"
                 raise ValueError(f"The model cannot be evaluated at {place}. {error}") from error
@@ -196,7 +215,7 @@ class Effects:
     def _changes(self, name: str, values: Any, labels: list[str]) -> dict[str, Floats]:
         """The average change from the first value to each of the others."""
         reference = self._at(name, values[0])
-        changes = ((self._at(name, value) - reference).mean(axis=0) for value in values[1:])
+        changes = (self._mean(self._at(name, value) - reference) for value in values[1:])
         return dict(zip(labels, changes, strict=True))
 
     def _may_jump(self, name: str) -> bool:
@@ -272,7 +291,7 @@ class Effects:
                 return self._irregular_steps(name, held)
             place = 0.0 if abs(high) < 1e-10 * np.ptp(observed) else float(f"{high:.9g}")
             side = "above" if low == place else "at"
-            steps[f"{name}[step {side} {place:.9g}]"] = (rise * moved[:, None]).mean(axis=0)
+            steps[f"{name}[step {side} {place:.9g}]"] = self._mean(rise * moved[:, None])
         values = as_numbers(self.placed.table[name])[self._rows]
         slopes, steep = differences.slopes(
             partial(self._along, name), values, self._fitted, observed, gaps
@@ -286,7 +305,7 @@ class Effects:
             )
         if steps:
             self.notes.append(f"The effect of {name} is its slope between steps, which are listed.")
-        return {name: slopes.mean(axis=0), **steps}
+        return {name: self._mean(slopes), **steps}
 
 
 def _describe(distinct: pd.Index, positions: Indices) -> str:

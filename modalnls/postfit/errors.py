@@ -9,6 +9,7 @@ from modalnls._typing import Floats, Mask
 from modalnls.core.fit import Fit, SpreadModel
 from modalnls.core.losses import Squared
 from modalnls.core.objective import inflation
+from modalnls.core.rows import representative
 from modalnls.estimators.modal.anchor import LOOSE, ROUGHLY, Anchor
 from modalnls.estimators.modal.bandwidth import corrected_residuals
 from modalnls.estimators.modal.spread_choice import choose_spread
@@ -59,16 +60,19 @@ class ErrorLaw:
         errors = np.where(taken < _OWN_LEVEL, errors * inflation(taken), np.nan)
         if not (np.isfinite(errors).sum() > 1):
             return cls(fit.scale, spread)
-        if not estimator.rejects:
+        errors += (fitted - procedure.structural(fit)[fit.kept]) * used.precision
+        if not estimator.rejects and spread is None:
             # These fits take no spread, but a new row's interval needs one.
             anchor = Anchor.at(used, fit.beta, fit.free, None, LOOSE)
             for factors in (None, procedure.start.factors):
                 anchor = choose_spread(anchor.settled(ROUGHLY), factors, False)
             if (spread := anchor.spread) is not None:
                 errors, scale = errors / spread.on(used.rows, fitted), anchor.scale
-        errors, far = errors[np.isfinite(errors)], outliers[fit.kept][np.isfinite(errors)]
+        shown = np.isfinite(errors)
         if estimator.rejects or estimator.may_exclude:
-            errors = _without_gross(errors, far)
+            shown[shown] = _continues_the_tails(errors[shown], outliers[fit.kept][shown])
+        counts = used.rows.counts
+        errors = representative(errors[shown], None if counts is None else counts[shown])
         levels = special.ndtr(_scores(len(errors)))
         return cls(scale, spread, len(errors), np.quantile(errors, levels, method="weibull"))
 
@@ -90,12 +94,12 @@ def _scores(rows: int) -> Floats:
     return np.linspace(-1, 1, _POINTS) * special.ndtri(rows / (rows + 1))
 
 
-def _without_gross(errors: Floats, outliers: Mask) -> Floats:
-    """Leave out the outliers that lie apart. Those that continue a long tail stay."""
+def _continues_the_tails(errors: Floats, outliers: Mask) -> Mask:
+    """Mark all but the outliers that lie apart, beyond a gap."""
     keep = np.ones(len(errors), dtype=bool)
     for side in (errors, -errors):
         order = np.argsort(side)
         sizes = side[order]
         apart = outliers[order][1:] & (sizes[1:] > _GAP * np.abs(sizes[:-1]))
         keep &= side < sizes[1:][apart].min(initial=np.inf)
-    return errors[keep]
+    return keep

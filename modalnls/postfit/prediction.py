@@ -16,6 +16,8 @@ _MOST_CONTRASTS = 250
 def row_weights(record: Record, rows: UserRows, weights: Any, own: bool) -> Floats | float:
     """The precision weights: those given, the rows' own, their column's, or a typical row's."""
     data = record.data
+    if weights is None and record.options.sampling:
+        return 1.0
     if weights is None and rows.table is not None and data.weights_name is not None:
         weights = data.weights_name if data.weights_name in names_in(rows.table) else None
     if np.isscalar(weights) and not isinstance(weights, str):
@@ -46,9 +48,8 @@ class Prediction(PredictionResults):
             return band
         low, middle, high = self.law.limits(alpha, self.df_errors)
         halves = np.hypot(np.outer(self.relative, [middle - low, high - middle]), np.diff(band) / 2)
-        return np.asarray(
-            (self.predicted_mean + middle * self.relative)[:, None] + halves * [-1, 1]
-        )
+        limits = (self.predicted_mean + middle * self.relative)[:, None] + halves * [-1, 1]
+        return np.asarray(np.clip(limits, *getattr(self.law.spread, "limits", (-np.inf, np.inf))))
 
 
 def predict(record: Record, exog: Any, weights: Any) -> Prediction:

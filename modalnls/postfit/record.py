@@ -1,7 +1,7 @@
 """One call of `fit`: the data, what was asked, and what came of it."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -77,6 +77,11 @@ class Record:
         with np.errstate(all="ignore"):
             return self.known_errors or ErrorLaw.of(self.fit, self.procedure, self.outliers)
 
+    def sandwich(self, fit: Fit) -> Covariance:
+        """Return another fit's covariance, of this one's type and with no allowance."""
+        stack = partial(self.procedure.stacked, self.estimate.first)
+        return covariance(fit, self.options.cov_type, stack)
+
     def named(self, marked: Mask) -> list[str]:
         """Name the solver's parameters that are marked, each name once."""
         return list(dict.fromkeys(np.array(self.solver_names, dtype=object)[marked]))
@@ -85,7 +90,7 @@ class Record:
         """Return the same estimate with another covariance."""
         procedure = replace(self.procedure, options=replace(self.options, cov_type=kind))
         with np.errstate(all="ignore"):
-            found = full_covariance(self.fit, procedure, self.layout)
+            found = full_covariance(self.estimate, procedure, self.layout)
         if len(self.fit.free) == len(self.fit.beta):
             # A refit no longer has the terms that its allowance is for.
             found = found.widened(self.covariance.allowance, self.covariance.responsible)
@@ -99,7 +104,7 @@ class Record:
         solution = Solution(fit.solution.expansion._replace(fitted=nothing), fit.solution.converged)
         fit = Fit(problem, nothing > 0, fit.loss, fit.free, solution, fit.scale, fit.spread)
         procedure = replace(
-            self.procedure,
+            self.procedure.without_rows(),
             problem=problem,
             start=replace(self.procedure.start, factor_levels=()),
             options=replace(self.options, cov_type=CovarianceType()),
@@ -109,17 +114,25 @@ class Record:
             data=data,
             procedure=procedure,
             estimate=replace(
-                self.estimate, fit=fit, trace=None, penalized=None, pilot=None, selection=None
+                self.estimate,
+                fit=fit,
+                trace=None,
+                penalized=None,
+                pilot=None,
+                selection=None,
+                first=(),
             ),
             covariance=replace(self.covariance, leverage=nothing, freedom=freedom),
             known_errors=self.errors,
         )
 
 
-def full_covariance(fit: Fit, procedure: Procedure, layout: Layout) -> Covariance:
+def full_covariance(estimate: Estimate, procedure: Procedure, layout: Layout) -> Covariance:
     """Return the sandwich, with the estimated tuning and the allowance for selection."""
-    options = procedure.options
-    plain = covariance(fit, options.cov_type, options.estimator.tuning_equations)
+    fit, options = estimate.fit, procedure.options
+    if not options.cov_type.robust and (options.sampling or estimate.first):
+        raise ValueError('cov_type="nonrobust" does not hold with sampling weights or instruments.')
+    plain = covariance(fit, options.cov_type, partial(procedure.stacked, estimate.first))
     if not (options.allowance and fit.solution.converged):
         return plain
     return with_allowance(plain, fit, procedure, layout.intercepts)

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from modalnls._typing import Floats
+from modalnls.core.fit import Fit
+from modalnls.core.problem import Problem
 from modalnls.estimators.procedure import Estimate, Procedure
 from modalnls.inference.checks import nested_test
-from modalnls.inference.sandwich import covariance
 from modalnls.postfit.record import Record
 from modalnls.postfit.reported import Reported
 from modalnls.selection.scores import PartialScores
@@ -16,12 +17,17 @@ from modalnls.selection.scores import PartialScores
 def refit(record: Record, restricted: Procedure) -> Estimate:
     """Fit the selected parameters, which are all that `restricted` has, without a penalty."""
     fit, every = record.fit, np.arange(len(record.fit.free))
-    problem = restricted.problem.with_spread(fit.problem.spread)
-    if record.data.absorbed is not None:
+    first = tuple(_narrowed(earlier, earlier.problem) for earlier in record.estimate.first)
+    problem = restricted.controlled(restricted.problem.with_spread(fit.problem.spread), first)
+    fit = record.estimator.polish(_narrowed(fit, problem))
+    return Estimate(fit, np.zeros(len(every), dtype=bool), first=first)
+
+
+def _narrowed(fit: Fit, problem: Problem) -> Fit:
+    """Solve for the selected parameters, on a problem whose g may still have the others."""
+    if problem is fit.problem or problem.g.label_columns:
         problem = replace(problem, g=fit.problem.g.restricted(fit.free, len(fit.beta)))
-    narrowed = replace(fit, problem=problem)
-    fit = record.estimator.polish(narrowed.solved(fit.beta[fit.free], every))
-    return Estimate(fit, np.zeros(len(every), dtype=bool))
+    return replace(fit, problem=problem).solved(fit.beta[fit.free], np.arange(len(fit.free)))
 
 
 def with_allowance_of(original: Record, refitted: Record) -> Record:
@@ -45,7 +51,7 @@ def put_back(record: Record) -> tuple[list[str], Floats, Floats, Floats]:
             continue
         wider = estimator.polish(fit.solved(fit.beta, free))
         if wider.solution.converged:
-            found = covariance(wider, record.options.cov_type, estimator.tuning_equations)
+            found = record.sandwich(wider)
             estimate = replace(record.estimate, fit=wider)
             other = Reported.of(replace(record, estimate=estimate, covariance=found))
             values = record.parameters.values(wider.beta, reported.params)
@@ -65,6 +71,8 @@ def standardized_path(record: Record, params: Floats) -> Floats:
 def compare(larger: Record, smaller: Record) -> tuple[float, float, float]:
     """Test a restricted fit under the larger one's loss, spread and rows: F and its df."""
     mine, theirs = larger.data, smaller.data
+    if mine.instruments or theirs.instruments:
+        raise ValueError("Fits with instruments have no common loss to compare. Use wald_test.")
     if not (np.array_equal(mine.y, theirs.y) and np.array_equal(mine.weights, theirs.weights)):  # type: ignore[arg-type]
         raise ValueError(
             "Both fits must use the same response, rows and weights, but have "
@@ -76,7 +84,12 @@ def compare(larger: Record, smaller: Record) -> tuple[float, float, float]:
         theirs.absorbed.levels if theirs.absorbed else ()
     ):
         raise ValueError("Both fits must absorb the same effects.")
-    nested = replace(fit, problem=other.problem.with_spread(fit.problem.spread))
+    rows = replace(
+        other.problem.rows,
+        root_weights=fit.problem.rows.root_weights,
+        counts=fit.problem.rows.counts,
+    )
+    nested = replace(fit, problem=replace(other.problem, rows=rows, spread=fit.problem.spread))
     return nested_test(
         fit.refitted(fit.beta, fit.free),
         larger.covariance.estimated,

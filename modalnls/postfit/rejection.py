@@ -79,7 +79,8 @@ def rejection_findings(record: Record) -> Iterator[ModalNLSWarning]:
             f"The fit rejects {count} of the {n} rows, so it describes only the others. "
             f"{_with_rows(record, rejected)}"
         )
-    elif count and len(aside := np.flatnonzero(far := _far_out(fit, rejected))):
+    elif count and (far := _far_out(fit, rejected)).any() and not _moves(record, far)[1].max() < 1:
+        aside = np.flatnonzero(far)
         rows = listing([*map(record.data.rows.describe, aside[:8]), *aside[8:]])
         yield RejectionWarning(
             f"The fit gives no weight to {rows}: far out in the columns, and at odds with the "
@@ -90,7 +91,7 @@ def rejection_findings(record: Record) -> Iterator[ModalNLSWarning]:
 def spread_findings(record: Record) -> Iterator[ModalNLSWarning]:
     """Say so if the estimates depend on the spread's weights, as they would not if g were right."""
     fit, free, kind = record.fit, record.covariance.estimated, record.options.cov_type
-    if fit.problem.spread is None or not fit.solution.converged:
+    if fit.problem.spread is None or fit.loss.has_variance or not fit.solution.converged:
         return
     low, high = np.quantile(fit.problem.spread, [0.05, 0.95])
     if high > _UNEVEN * low and weighting_test(fit, free, kind) < _WEIGHTING_LEVEL:
@@ -195,7 +196,7 @@ def _moves(record: Record, rows: Mask) -> tuple[Floats, Floats]:
     wider = _least_squares(fit, fit.problem.weighted(np.where(rows, 1.0, fit.weights)))
     if np.isfinite(wider.solution.loss) and len(support := terms.within(fit.free)) < len(terms):
         falls = PartialScores.at(wider, terms, fit.free, wider.beta).forecast()[0] / terms.widths
-        if falls.max() > 4 * dispersion(wider):
+        if falls.max() > (4 + np.log(len(terms))) * dispersion(wider):
             free = terms.free(terms.closed(support | {int(falls.argmax())}))
             wider = wider.solved(wider.beta, free)
     return _moves_to(record, wider)

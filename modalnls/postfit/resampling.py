@@ -64,6 +64,6 @@ def _replicate(shared: _Shared, seed: np.random.SeedSequence) -> Replicate | Non
     kind, n = selection.options.cov_type, len(pilot.problem)
     counts = kind.random_counts(n, np.random.default_rng(seed))
     with np.errstate(all="ignore"), suppress(EstimationError, np.linalg.LinAlgError):
-        if (fit := selection.replicate(pilot, counts / counts.mean()).fit).solution.converged:
+        if (fit := selection.replicate(pilot, counts).fit).solution.converged:
             return parameters.values(fit.beta, reference), parameters.selected(fit).astype(float)
     return None

@@ -13,7 +13,7 @@ from modalnls.estimators.single_index.procedure import spline_of, with_knots
 from modalnls.exceptions import IdentificationWarning, ModalNLSWarning, listing
 from modalnls.functions.splines import VaryingCoefficients
 from modalnls.inference.freedom import Freedom
-from modalnls.inference.sandwich import Covariance, covariance
+from modalnls.inference.sandwich import Covariance
 from modalnls.postfit.record import Record
 
 # Bands come from a fit with this many more knots, whose bias is small beside its variance.
@@ -56,7 +56,7 @@ class Bands(NamedTuple):
             fit = with_knots(fit, len(before.breaks) - 2 + _EXTRA_KNOTS, LOOSE / 100)
         g, found = (
             spline_of(fit),
-            covariance(fit, record.options.cov_type, record.estimator.tuning_equations),
+            record.sandwich(fit),
         )
         sign = float(np.sign(g.direction(fit.beta) @ before.direction(record.fit.beta)))
         found = replace(found, leverage=np.zeros(0), freedom=Freedom(found.df))

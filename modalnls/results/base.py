@@ -18,6 +18,7 @@ from modalnls.functions.absorbed import Absorbed
 from modalnls.inference.checks import FormTest, reset_test
 from modalnls.postfit import prediction, refits
 from modalnls.postfit.diagnosis import parameter_findings
+from modalnls.postfit.instruments import InstrumentTests, instrument_tests
 from modalnls.postfit.rejection import compare_least_squares
 from modalnls.results import plots
 from modalnls.results.fitted import Fitted
@@ -63,7 +64,7 @@ class Results(Fitted):
     @cached_property
     def form_test(self) -> FormTest | None:
         """The RESET-type test in the summary; None where the data leave no room for it."""
-        if self.exact or self.record.data.absorbed or not self.converged:
+        if self.exact or len(self.record.data.typical) or not self.converged:
             return None
         with np.errstate(all="ignore"):
             record = self.record
@@ -93,6 +94,12 @@ class Results(Fitted):
         if absorb is not None and (exog is None or self.record.data.absorbed is None):
             raise ValueError("absorb goes with new rows, for a model that absorbs effects.")
         return exog if absorb is None else WithLabels(exog, absorb)
+
+    @cached_property
+    def instrument_tests(self) -> InstrumentTests | None:
+        """With instruments: `first_stage_f` by endogenous column, and `exogeneity_pvalue`."""
+        with np.errstate(all="ignore"):
+            return instrument_tests(self.record) if self.record.estimate.first else None
 
     def fixef(self) -> dict[str, pd.Series]:
         """Return each absorbed factor's effects on the index, by level.

@@ -88,7 +88,8 @@ class Fitted(Estimates, ABC):
             len(fit.free) - model.k_constant,
         )
         with np.errstate(all="ignore"):
-            self.fittedvalues, self.resid = fit.fitted.copy(), record.data.y - fit.fitted
+            self.fittedvalues = record.procedure.structural(fit).copy()
+            self.resid = record.data.y - self.fittedvalues
             self.weights, self.outliers = fit.weights.copy(), record.outliers.copy()
             self.row_scale = fit.scale / fit.problem.precision
             self.objective = estimator.objective(fit)

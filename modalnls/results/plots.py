@@ -138,7 +138,9 @@ def _along(
         alpha
     )
     held = predict(
-        results.record, WithLabels(pd.DataFrame({**typical, x: values}), None), data.weights
+        results.record,
+        WithLabels(pd.DataFrame({**typical, x: values}), None),
+        None if results.record.options.sampling else data.weights,
     )
     stretch = np.sqrt(held.var_resid / predict(results.record, None, None).var_resid)
     return values, held.predicted + results.resid * stretch, grid, bands

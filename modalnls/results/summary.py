@@ -44,6 +44,9 @@ def parametric_report(results: "Results") -> Report:
     right, form = fit_facts(results), results.form_test
     if form is not None:
         right.append(("RESET p-value:", f"{form.pvalue:.3f}"))
+    if (tests := results.instrument_tests) is not None:
+        right.append(("First-stage F:", f"{min(tests.first_stage_f.values()):.1f}"))
+        right.append(("Exogeneity p-value:", f"{tests.exogeneity_pvalue:.3f}"))
     notes = [*warning_notes(results), *_model_notes(results), *_selection_notes(results)]
     notes += [*fit_notes(results), *_least_squares_notes(results), *_form_notes(results)]
     marks = {
@@ -60,7 +63,7 @@ def parametric_report(results: "Results") -> Report:
 def summarize(results: "Fitted", alpha: float, title: str | None) -> Summary:
     """Assemble the summary."""
     left, right, notes, marks, tables = results.report
-    facts = Facts(left, right, title or results.model.title)
+    facts = Facts(left, right, title or results.record.estimator.title or results.model.title)
     return Summary([facts, _coefficients(results, marks, alpha), *tables], notes)
 
 
@@ -92,11 +95,12 @@ def model_facts(
 def fit_facts(results: "Fitted") -> list[tuple[str, str]]:
     """The facts on the right: the rows and the errors."""
     outliers = int(results.outliers.sum())
+    share = np.average(results.outliers, weights=results.record.fit.problem.rows.counts)
     facts = [
         ("No. Observations:", str(results.nobs)),
         ("Rows dropped:", str(int((~results.model.dataset.rows.used).sum()))),
         ("Df Residuals:", str(results.df_resid)),
-        ("Outliers:", f"{outliers} ({outliers / results.nobs:.1%})"),
+        ("Outliers:", f"{outliers} ({share:.1%})"),
         ("Scale:", number(results.scale)),
     ]
     own = results.record.estimator.facts(results.record.fit)
@@ -123,6 +127,10 @@ def _model_notes(results: "Results") -> Iterator[str]:
     model = results.model
     if model.g.name == "formula":
         yield f"Formula: {model.formula}"
+    if (tests := results.instrument_tests) is not None:
+        strengths = (f"{name} (F = {f:.1f})" for name, f in tests.first_stage_f.items())
+        instruments = listing(model.dataset.instruments.names)
+        yield f"Instrumented: {listing(strengths)}. Instruments: {instruments}."
     if model.dataset.absorbed is not None:
         yield from _absorbed_notes(results, model.dataset.absorbed)
     elif model.absorbs and isinstance(model.g, IndexFunction):
@@ -208,14 +216,18 @@ def fit_notes(results: "Fitted") -> Iterator[str]:
     """Say how the rows were treated, and what the fit estimates."""
     fit = results.record.fit
     yield from _inference_notes(results)
-    if results.model.dataset.weights is not None:
+    data, columns = results.record.data, results.record.data.columns + results.record.data.controls
+    if results.record.options.sampling:
+        why = "" if data.sampling else ", since the residuals' sizes do not follow them"
+        effective = fit.problem.rows.effective.sum()
+        yield f"The weights are taken as sampling weights{why}. Effective rows: {effective:.0f}."
+    elif data.weights is not None:
         yield "Rows have precision weights; the scale is that of a row with weight 1."
-    if fit.spread is not None:
-        data = results.model.dataset
-        names = ["the fitted value" if j < 0 else data.columns[j] for j in fit.spread.sources]
+    if fit.spread is not None and not fit.loss.has_variance:
+        names = ["the fitted value" if j < 0 else columns[j] for j in fit.spread.sources]
         yield (
             f"The errors' spread varies with {listing(dict.fromkeys(names), 4)}, as "
-            f"{listing(fit.spread.describe(data.columns), 4).replace(', ', ' * ')}. The bandwidth "
+            f"{listing(fit.spread.describe(columns), 4).replace(', ', ' * ')}. The bandwidth "
             "follows it; scale and bandwidth are those of the median row."
         )
     if cluster_effects(results.record).any():

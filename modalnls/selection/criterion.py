@@ -61,11 +61,17 @@ class Criterion:
         The pilot's `dispersion`.
     objective : Objective
         What the refits minimise: the pilot's, or an approximation to it.
+    uneven : bool
+        Whether a term's own dispersion counts without evidence that it differs, as it should under
+        sampling weights or a variance function.
     """
 
-    def __init__(self, pilot: Fit, terms: Terms, prices: Floats, kind: CovarianceType) -> None:
+    def __init__(
+        self, pilot: Fit, terms: Terms, prices: Floats, kind: CovarianceType, uneven: bool = False
+    ) -> None:
         self.pilot, self.terms, self.prices, self.kind = pilot, terms, prices, kind
         self.pooled, self.objective = dispersion(pilot), pilot.objective
+        self.uneven = uneven
         self._refits: dict[Support, Solution] = {}
         self._linearized: tuple[Support, Equations] | None = None
 
@@ -131,12 +137,13 @@ class Criterion:
         if len(columns) > 1:
             directions = np.linalg.qr(directions)[0]
         along = equations.along(equations.basis @ directions)
-        if np.isinf(self.kind.meat_df):
+        if np.isinf(self.kind.meat_df) and not (self.uneven and self.kind.robust):
             return self.pooled * _variance_ratio(along)
         meat = np.trace(self.kind.meat(along))
         bread = np.einsum("ij,ij,i->", along.basis, along.basis, along.curvature)
         own = meat / bread if bread > 0 and meat > 0 else self.pooled
-        return float(max(own, _LEAST_DESIGN_EFFECT * self.pooled))
+        least = 1.0 if np.isinf(self.kind.meat_df) else _LEAST_DESIGN_EFFECT
+        return float(max(own, least * self.pooled))
 
     def _equations(self, support: Support) -> Equations:
         """The refit's equations, with its residuals corrected for leverage."""

@@ -18,6 +18,7 @@ from modalnls.estimators.modal.estimator import ModalRegression
 from modalnls.estimators.modal.spread import Spread
 from modalnls.estimators.procedure import Trace
 from modalnls.estimators.quantiles.estimator import CompositeLoss, CompositeQuantiles
+from modalnls.estimators.quasi_likelihood import AbsorbedQuasiLikelihood, Deviance, QuasiLikelihood
 from modalnls.functions.splines import VaryingCoefficients
 from modalnls.inference.clusters import Clusters
 from modalnls.inference.covariances import Autocorrelated, Classical, Heteroskedastic
@@ -53,6 +54,9 @@ PARTS = {
     "composite quantiles": Part(
         CompositeQuantiles, "levels:quantiles weights adds_constant", size=MAX_QUANTILES
     ),
+    "quasi-likelihood": Part(QuasiLikelihood, "loss"),
+    "absorbed quasi-likelihood": Part(AbsorbedQuasiLikelihood, "loss"),
+    "deviance": Part(Deviance, "family"),
     "modal loss": Part(Modal, "bandwidth"),
     "squared loss": Part(Squared),
     "composite loss": Part(

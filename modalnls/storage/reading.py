@@ -19,7 +19,7 @@ from modalnls.data.dataset import UserRows
 from modalnls.data.factors import MAX_FACTORS, Labels
 from modalnls.data.formula.design import MAX_COLUMNS
 from modalnls.data.formula.scope import Untrusted
-from modalnls.data.formula.syntax import split_absorbed, split_formula
+from modalnls.data.formula.syntax import split_absorbed, split_formula, split_instruments
 from modalnls.estimators.procedure import Estimate, Options, Penalized
 from modalnls.functions.absorbed import Absorbed
 from modalnls.inference.equations import Equations
@@ -132,7 +132,8 @@ def _build(
         if factors:
             del keywords["absorb"]
         if not trusted:
-            term_lists = described.term_lists(right, keywords.get("g"), names)
+            right, stage = split_instruments(right)
+            term_lists = [*described.term_lists(right, keywords.get("g"), names), *(stage or ())]
             refuse_costly(left, term_lists, names | columns)
             names = Untrusted(names)
         keywords |= {"drop_cols": data["drop_cols"], "namespace": names}
@@ -144,7 +145,9 @@ def _build(
         model = cls(y, *described.tables(exog), **keywords)
     if model.layout.names != (saved := described.names()):
         raise ValueError(f"The rebuilt model has the parameters {model.layout.names}, not {saved}.")
-    model.dataset = replace(model.dataset, weights_name=data["weights name"])
+    model.dataset = replace(
+        model.dataset, weights_name=data["weights name"], sampling=data["sampling"]
+    )
     if labels:
         absorbed = replace(model.dataset.absorbed, dropped=data["absorbed"]["dropped"])
         model.dataset = replace(model.dataset, absorbed=absorbed)
@@ -166,10 +169,15 @@ def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None) -> Fitte
         start_params=saved["start params"],
         knots=saved["given knots"],
         allowance=saved["allowance"],
+        sampling=saved["sampling"],
     )
     procedure, (added, dropped, controls) = model.procedure(options), map(tuple, saved["changes"])
+    check(len(stages := saved["first stages"]) == len(model.dataset.controls), "the first stage")
+    first = tuple(_fit(procedure.stage(j).problem, stage) for j, stage in enumerate(stages))
+    _check_covariance(saved, procedure.problem)
     estimate = Estimate(
-        fit=_fit(procedure.problem, saved),
+        fit=_fit(procedure.controlled(procedure.problem, first), saved),
+        first=first,
         shrunk=saved["shrunk"],
         alpha=saved["alpha"],
         trace=saved["path"] and partial(unpack, saved["path"]),
@@ -219,12 +227,16 @@ def _check_sizes(saved: dict[str, Any], problem: Problem) -> None:
     """Refuse numbers whose products would be far larger than the data."""
     for name in ("fitted", "kept rows", "precision"):
         check(np.shape(saved[name]) == problem.rows.y.shape, name)
-    beta, free, covariance = saved["params"], saved["selected"], saved["covariance"]
+    beta, free = saved["params"], saved["selected"]
     check(beta.ndim == free.ndim == 1 and np.ndim(saved["scale"]) == 0, "the estimate")
     check(len(np.unique(free)) == len(free) and saved["kept rows"].dtype == bool, "selected")
-    check(len(covariance["unidentified"]) == len(beta), "the covariance")
-    width = max(len(free), covariance["root"].shape[1])
-    check(len(beta) * width <= 2 * problem.rows.X.size + MAX_COLUMNS**2, "the covariance")
     if (splines := unpack(saved["splines"])) is not None:
         check(max(splines.width, splines.size) <= min(len(beta), MAX_COLUMNS), "the splines")
         check(len(splines.masses) == len(splines.varying_columns), "the splines")
+
+
+def _check_covariance(saved: dict[str, Any], problem: Problem) -> None:
+    size, covariance = len(saved["params"]), saved["covariance"]
+    check(len(covariance["unidentified"]) == size, "the covariance")
+    width = max(len(saved["selected"]), covariance["root"].shape[1])
+    check(size * width <= 2 * problem.rows.X.size + MAX_COLUMNS**2, "the covariance")

@@ -10,7 +10,10 @@ from modalnls.data.formula.scope import UNTYPED
 def upgrade(document: dict[str, Any]) -> dict[str, Any]:
     """Return the same fit, with the meaning that it had, as a document of format 2."""
     data: dict[str, Any]
-    data, fit = {**document["data"], "weights name": None, "absorbed": None}, dict(document["fit"])
+    data, fit = (
+        {**document["data"], "weights name": None, "absorbed": None, "sampling": False},
+        dict(document["fit"]),
+    )
     if "formula" in data:
         # The mark is one of the formula's constants, so it is saved again with them.
         data |= {"drop_cols": None, "constants": [*data["constants"], [UNTYPED, True]]}
@@ -43,6 +46,8 @@ def upgrade(document: dict[str, Any]) -> dict[str, Any]:
         | {"blind": blind, "freedom": freedom, "added": 0, "responsible": []},
         "allowance": False,
         "effects": None,
+        "first stages": [],
+        "sampling": False,
         "errors": {
             "kind": "error law",
             "scale": fit["scale"],

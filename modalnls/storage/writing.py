@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from modalnls.core.fit import Fit
 from modalnls.data.arrays import ColumnEncoder
 from modalnls.data.formula.encoder import FormulaEncoder
 from modalnls.functions.absorbed import Absorbed
@@ -36,6 +37,7 @@ def _data(model: DataModel) -> dict[str, Any]:
     record |= {
         "weights": data.weights,
         "weights name": data.weights_name,
+        "sampling": data.sampling,
         "response": data.response,
         "absorbed": data.absorbed
         and {
@@ -72,26 +74,32 @@ def _constant(value: Any) -> Any:
     return list(map(_constant, value)) if isinstance(value, list | tuple) else value
 
 
-def _fit(results: Fitted) -> dict[str, Any]:
-    record, penalized = results.record, results.penalized
-    fit, estimate, options = record.fit, record.estimate, record.options
+def _solution(fit: Fit) -> dict[str, Any]:
+    g = fit.problem.g
     return {
         "params": fit.beta,
         "selected": fit.free,
-        "splines": pack(fit.problem.g) if is_part(fit.problem.g) else None,
-        "effects": [g.levels, g.slopes, g.variances]
-        if isinstance(g := fit.problem.g, Absorbed)
-        else None,
-        "given knots": options.knots,
-        "doubts": estimate.doubts,
+        "splines": pack(g) if is_part(g) else None,
+        "effects": [g.levels, g.slopes, g.variances] if isinstance(g, Absorbed) else None,
         "fitted": fit.fitted,
         "kept rows": fit.kept,
         "precision": fit.problem.precision,
-        "typical weight": record.typical_weight,
         "loss": pack(fit.loss),
         "scale": fit.scale,
         "spread": pack(fit.spread),
-        "converged": results.converged,
+        "converged": bool(fit.solution.converged),
+    }
+
+
+def _fit(results: Fitted) -> dict[str, Any]:
+    record, penalized = results.record, results.penalized
+    estimate, options = record.estimate, record.options
+    return _solution(record.fit) | {
+        "first stages": list(map(_solution, estimate.first)),
+        "given knots": options.knots,
+        "doubts": estimate.doubts,
+        "typical weight": record.typical_weight,
+        "sampling": options.sampling,
         "params penalized": penalized.beta,
         "shrunk": estimate.shrunk,
         "alpha": estimate.alpha,

@@ -194,6 +194,21 @@ def test_version_1_still_opens(kind):
     assert "Dropped" in str(result.summary())
 
 
+@pytest.mark.parametrize(
+    "kind", ["modal", "absorbed", "instruments", "poisson", "sampling", "single_index"]
+)
+def test_version_2_still_opens(kind):
+    """These files and their numbers were written by release 0.2.0. Never write them again."""
+    every = json.loads((SAVED / "version_2.json").read_text("utf-8"))
+    result, expected = load(SAVED / f"version_2_{kind}.npz"), every[kind]
+    assert_allclose(result.summary_frame().iloc[:, :6], expected["table"], rtol=1e-7)
+    bands = result.get_prediction(pd.DataFrame(every["new"])).summary_frame()
+    assert_allclose(bands, expected["bands"], rtol=1e-7)
+    assert_allclose([result.scale, result.weights.sum()], [expected["scale"], expected["weight"]])
+    assert_allclose(result.get_robustcov_results("HC1").bse, expected["HC1"], rtol=1e-6)
+    assert "Dropped" in str(result.summary())
+
+
 def saved(formula, data, path, **options):
     result = PenalizedNLS.from_formula(formula, data, **options).fit(penalty=None)
     result.save(path)

@@ -67,6 +67,24 @@ def split_absorbed(right: str) -> tuple[str, list[tuple[str, ...]]]:
     return terms, factors[:-1]
 
 
+def split_instruments(right: str) -> tuple[str, tuple[str, str] | None]:
+    """Replace `[d ~ z]` by its endogenous terms, and return its two sides."""
+    marks = list(_marks(right))
+    tildes = [j for j, (_, depth, mark) in enumerate(marks) if mark == "~" and depth == 1]
+    for j in tildes:
+        first, _, opening = next(m for m in marks[j::-1] if m[1] == 1 and m[2] in "([{")
+        last, middle = next(m[0] for m in marks[j:] if not m[1]), marks[j][0]
+        sides = right[first + 1 : middle].strip(), right[middle + 1 : last].strip()
+        if opening == "[" and right[:first].rstrip()[-1:] in ("", "+"):
+            rest, again = split_instruments(right[last + 1 :])
+            if again or not all(sides):
+                raise FormulaError(
+                    "Write the instruments once, as in 'y ~ x + [d1 + d2 ~ z1 + z2]'."
+                )
+            return f"{right[:first]}{sides[0]}{rest}", sides
+    return right, None
+
+
 def prepare(formula: object) -> str:
     """Check the limits, and return the text on one line and without backticks."""
     if not isinstance(formula, str):

@@ -97,12 +97,13 @@ class Anchor:
         problem, n, k = self.problem, len(self.problem), len(self.free)
         residuals, variance = problem.around(self.fitted), np.asarray(k / n)
         weight = Modal(NARROWEST * self.scale).at(residuals).weight
+        weight = weight if problem.rows.counts is None else weight * problem.rows.counts
         if n <= max(MANY_ROWS, 50 * k):
             gram = problem.gram(self.beta, self.free, weight)
             variance = problem.prediction_variance(self.beta, self.free, gram)
         found, df = studentize(residuals, weight, variance), np.zeros(n)
         df[informative(problem.rows)] = found.df[informative(problem.rows)]
-        return found._replace(df=df if problem.rows.counts is None else df * problem.rows.counts)
+        return found._replace(df=df if problem.rows.counts is None else df * problem.rows.effective)
 
     @property
     def undivided(self) -> Floats:
@@ -150,8 +151,9 @@ class Anchor:
 
     @property
     def counts(self) -> Floats:
-        """1 for the rows whose residuals say something about the errors, and 0 for the others."""
-        return (self.studentized.df > 0.01).astype(float)
+        """How much each row counts, or 0 if its residual says nothing about the errors."""
+        effective = self.problem.rows.effective
+        return np.where(self.studentized.df > 0.01 * effective, effective, 0.0)
 
     @property
     def errors(self) -> "Errors":

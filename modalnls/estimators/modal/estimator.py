@@ -10,6 +10,7 @@ from modalnls.core.fit import Fit
 from modalnls.core.losses import Modal
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
+from modalnls.core.rows import representative
 from modalnls.core.solver import solve
 from modalnls.estimators.base import REJECTED, ROUGH, Estimator, Stage, Start, TuningCurve
 from modalnls.estimators.modal import bandwidth as bandwidths
@@ -103,7 +104,9 @@ class ModalRegression(Estimator):
         if self.bandwidth_rule == "mode":
             loss, solution = bandwidths.narrow(used, anchor.beta, scale, free, tolerance)
         else:
-            loss = bandwidths.efficient(anchor.studentized.residuals, scale, stage)
+            loss = bandwidths.efficient(
+                representative(anchor.studentized.residuals, used.rows.counts), scale, stage
+            )
             solution = solve(
                 Objective(used, loss),
                 anchor.beta,

@@ -37,6 +37,7 @@ _RETURN_CUTOFF = 4.0
 _LARGEST_MOVE = 2.0
 # A prediction variance this large, in error variances, means that no other row informs the fit.
 _UNINFORMED = 1e5
+_MOST_ROUNDS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,13 +80,15 @@ class Search:
         return self, kept, anchor
 
     def gather(self, kept: Mask, anchor: Anchor) -> tuple[Mask, Anchor]:
-        """Bring back the suspect rows that the fit explains, and refit if there are any."""
-        if self.start.exact is not None:
-            return kept, anchor
-        whole = _with_levels(anchor.on(self.problem), kept, self.start.factor_levels)
-        welcome, whole = self._readmit(whole, kept)
-        anchor, partly = whole.subset(welcome), (welcome & ~kept).any() and not welcome.all()
-        return welcome, anchor.settled(ROUGHLY) if partly else anchor
+        """Bring rows back in rounds, so that the fit can work its way out along a long tail."""
+        for _ in range(_MOST_ROUNDS * (self.start.exact is None)):
+            whole = _with_levels(anchor.on(self.problem), kept, self.start.factor_levels)
+            welcome, whole = self._readmit(whole, kept)
+            grew, kept, anchor = (welcome & ~kept).any(), welcome, whole.subset(welcome)
+            if not grew or kept.all():
+                break
+            anchor = anchor.settled(ROUGHLY)
+        return kept, anchor
 
     def _readmit(self, anchor: Anchor, kept: Mask) -> tuple[Mask, Anchor]:
         """Return the rows that the fit explains, and a start that will not reject them."""

@@ -12,6 +12,7 @@ from modalnls.core.losses import LossTerms, ResidualLoss
 from modalnls.core.mstep import Shrinkage
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
+from modalnls.core.rows import representative
 from modalnls.core.solver import Solution, is_on_plateau, solve
 from modalnls.estimators.base import Estimator, Stage, Start
 from modalnls.estimators.modal.search import Search
@@ -183,8 +184,9 @@ class CompositeQuantiles(Estimator):
             np.array(self.quantiles),
             np.clip(problem.residuals(beta), -1e150, 1e150),
         )
+        own, residuals = residuals, representative(residuals, problem.rows.counts)
         centre = float(np.median(residuals))
-        scale = robust_scale(problem.rows, residuals - centre, len(free))
+        scale = robust_scale(problem.rows, own - centre, len(free))
         smoothing = _SMOOTHING * scale * len(problem) ** -0.2
         points = np.quantile(residuals, quantiles)
         smooth = _density(residuals, points, _OVERSMOOTHING * smoothing)
@@ -202,8 +204,8 @@ class CompositeQuantiles(Estimator):
         )
 
     def polish(self, fit: Fit, shrinkage: Shrinkage | None = None) -> Fit:
-        if fit.problem.g.ridge is not None or fit.problem.rows.counts is not None:
-            # The linear program holds no ridge or counts, so the smoothed loss's solution stands.
+        if fit.problem.g.ridge is not None:
+            # A linear program cannot hold a ridge, so the smoothed loss's solution stands.
             return fit
         loss = composite_loss(fit)
         # Where n times a level is whole, a range of intercepts ties; this picks its lower end.

@@ -6,6 +6,7 @@ afresh within a trust region.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -55,8 +56,14 @@ class CheckProblem:
     scale: float
     shrinkage: Shrinkage | None
 
+    @cached_property
+    def _weights(self) -> Floats:
+        """The weight of each row at each level."""
+        counts = self.problem.rows.counts
+        return np.outer(np.ones(len(self.problem)) if counts is None else counts, self.weights)
+
     def _loss(self, gaps: Floats) -> Floats:
-        return gaps * (self.quantiles - (gaps < 0)) * self.weights
+        return gaps * (self.quantiles - (gaps < 0)) * self._weights
 
     def _gaps(self, beta: Floats, offsets: Floats) -> Floats:
         return self.problem.residuals(beta)[:, None] - offsets
@@ -119,13 +126,13 @@ class CheckProblem:
         nearness = np.abs(gaps) / np.sqrt(1 + np.einsum("ij,ij->i", jacobian, jacobian))[:, None]
         chosen = np.argpartition(nearness.ravel(), min(count, gaps.size) - 1)[:count]
         row, level = np.divmod(chosen, len(self.quantiles))
-        signs = (self.quantiles - (gaps < 0)) * self.weights
+        signs = (self.quantiles - (gaps < 0)) * self._weights
         signs[row, level] = 0.0
-        high = (self.quantiles * self.weights)[level]
+        high = self.quantiles[level] * self._weights[row, level]
         return _Kinks(
             gaps[row, level],
             np.hstack([jacobian[row], np.eye(len(self.quantiles))[level]]),
-            high - self.weights[level],
+            high - self._weights[row, level],
             high,
             np.r_[signs.sum(axis=1) @ jacobian, signs.sum(axis=0)],
         )

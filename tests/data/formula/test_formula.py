@@ -110,3 +110,15 @@ def test_a_long_formula_is_within_the_limits():
     assert PenalizedNLS.from_formula(f"x0 ~ {terms}", data).exog.shape == (5, 601)
     model = PenalizedNLS.from_formula(f"x0 ~ a + {terms}", data, start={"a": 0})
     assert_allclose(model.predict([1]), data.iloc[:, 1:].sum(axis=1) + 1)
+
+
+def test_a_dict_with_any_keys_is_no_block(survey):
+    low, table = 0, survey.assign(k=survey.index % 2)
+    named, literal = (
+        PenalizedNLS.from_formula(
+            f"y ~ k.map({{{key}: 2.0, 1: 5.0}})", table, namespace={"low": low}
+        ).fit(None)
+        for key in ("low", ".0")
+    )
+    difference = table.y[table.k == 1].mean() - table.y[table.k == 0].mean()
+    assert_allclose([named.params.iloc[1], literal.params.iloc[1]], difference / 3)
