@@ -193,11 +193,9 @@ class PenalizedModel(DataModel):
         if factors and absorb is not None:
             raise ValueError("Give the factors to absorb after the bar or in absorb=, not both.")
         absorb = [Interaction(names) for names in factors] or absorb
-        (right, stage), weights = (
-            split_instruments(right),
-            either_weights(weights, sampling_weights),
-        )
         g, right, blocks = assembly.read_right_side(right, g, start is not None, namespace)
+        right, stage = split_instruments(right)
+        weights = either_weights(weights, sampling_weights)
         if stage and not (cls.absorbs and isinstance(g, IndexFunction)):
             raise ValueError(
                 "Instruments work in PenalizedModalNLS and PenalizedNLS, with g=linear, expmodel "
@@ -248,7 +246,8 @@ class PenalizedModel(DataModel):
         """Return g at `params` for `exog`, or for the rows that were fitted."""
         if self.dataset.absorbed is not None:
             raise ValueError("The absorbed effects are not among params. Use the result's predict.")
-        return self.dataset.evaluate(self.g, self.layout.vector(params, "params"), exog)
+        data = replace(self.dataset, instruments=None)
+        return data.evaluate(self.g, self.layout.vector(params, "params"), exog)
 
     def procedure(self, options: Options) -> Procedure:
         start = replace(self._start(self.terms.size), hint=self.hint, exact=options.start_params)

@@ -7,6 +7,7 @@ import numpy as np
 from modalnls._typing import Floats, Mask
 from modalnls.core.terms import Terms
 from modalnls.estimators.parameters import unidentified
+from modalnls.estimators.quasi_likelihood import Deviance
 from modalnls.exceptions import (
     BoundaryWarning,
     ConvergenceWarning,
@@ -69,6 +70,11 @@ def parameter_findings(record: Record) -> Iterator[ModalNLSWarning]:
             f"{listing(names)}: not separately identified in the full model, so it is arbitrary "
             "which of them selection kept."
         )
+    if levels := _separated_levels(record):
+        yield IdentificationWarning(
+            f"Separation: the response is always 0, or always 1, where {listing(levels)}. Such a "
+            "level's effect has no finite estimate, and its rows say nothing about the slopes."
+        )
     if names := [record.data.columns[j] for j in record.data.absorbed_columns]:
         yield IdentificationWarning(
             f"Left out, since the absorbed effects leave nothing to estimate: {listing(names)}."
@@ -92,6 +98,16 @@ def _separation(record: Record) -> ModalNLSWarning | None:
         "by going to infinity, so there is no finite estimate or standard error. The other "
         "estimates are those without these rows."
     )
+
+
+def _separated_levels(record: Record) -> list[str]:
+    factors, y = record.data.absorbed, record.data.y
+    if factors is None or record.fit.loss != Deviance("binomial"):
+        return []
+    names = [f"{name} = {level}" for name, levels in factors.levels.items() for level in levels]
+    places, every = factors.places.ravel(), np.tile(y, len(factors.places))
+    constant = (np.bincount(places, every) == 0) | (np.bincount(places, 1 - every) == 0)
+    return [names[j] for j in np.flatnonzero(constant)]
 
 
 def _collinear_before_selection(record: Record) -> Mask:

@@ -132,8 +132,8 @@ def _build(
         if factors:
             del keywords["absorb"]
         if not trusted:
-            right, stage = split_instruments(right)
-            term_lists = [*described.term_lists(right, keywords.get("g"), names), *(stage or ())]
+            parts = map(split_instruments, described.term_lists(right, keywords.get("g"), names))
+            term_lists = [text for terms, stage in parts for text in (terms, *(stage or ()))]
             refuse_costly(left, term_lists, names | columns)
             names = Untrusted(names)
         keywords |= {"drop_cols": data["drop_cols"], "namespace": names}

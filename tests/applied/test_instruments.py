@@ -127,3 +127,12 @@ def test_weak_instruments_are_named(rng):
 def test_refusals(rng, model, formula, message):
     with pytest.raises(ValueError, match=message):
         model.from_formula(formula, instrumented(rng))
+
+
+def test_a_named_link_and_the_models_own_predictions(rng, tmp_path):
+    table = instrumented(rng, curved=True)
+    result = PenalizedModalNLS.from_formula("y ~ expmodel(x + [d ~ z])", table).fit()
+    expected = np.exp(np.column_stack([np.ones(500), table.x, table.d]) @ result.params)
+    result.save(tmp_path / "fit")
+    found = result.model.predict(result.params), modalnls.load(tmp_path / "fit").predict(table)
+    assert_allclose(found, [expected] * 2)

@@ -107,3 +107,12 @@ def test_a_response_outside_the_range_is_refused():
 def test_a_response_with_no_useful_mode_is_refused(model, response, variance):
     with pytest.raises(ValueError, match=f'{response} .*variance="{variance}"'):
         model.from_formula(f"{response} ~ educ", load("wooldridge/mroz")).fit()
+
+
+def test_a_level_that_separates_is_named():
+    table = load("wooldridge/mroz").eval("group = (age + 1) // 5")
+    table.loc[table.group == 6, "inlf"] = 1
+    with pytest.warns(IdentificationWarning, match="always 1, where group = 6"):
+        result = fit("inlf ~ educ | group", table, LOGIT).fit(None, variance="binomial")
+    rest = fit("inlf ~ educ | group", table[table.group > 6], LOGIT).fit(None, variance="binomial")
+    assert_allclose(result.params, rest.params, rtol=1e-6)
