@@ -1,7 +1,7 @@
 """Find the rows that lie far out in X, before y has any say.
 
 Bad leverage points can make the wrong fit look best by any measure of residuals, so the start is
-searched without these rows. They return if the fit explains them (see `modal/readmission.py`).
+searched without these rows. They return if the fit explains them (see `modal/search.py`).
 """
 
 from collections.abc import Sequence
