@@ -36,6 +36,7 @@ def test_the_largest_states_are_no_outliers():
     assert result.t_test("capital + labor = 1").pvalue > 0.05
 
 
+@pytest.mark.filterwarnings("ignore::modalnls.SpreadWarning")
 @pytest.mark.parametrize("name", small_samples.UNEVEN)
 def test_uneven_spread_flags_few_rows(name):
     cases = [small_samples.UNEVEN[name](generator(seed)) for seed in range(7)]
