@@ -141,9 +141,7 @@ class ControlFunction(Procedure):
         return equations
 
     def structural(self, fit: Fit) -> Floats:
-        X = fit.problem.rows.X.copy()
-        X[:, self._controls] = 0.0
-        return fit.problem.g.value(X, fit.beta)
+        return fit.problem.g.value(self.problem.rows.X, fit.beta)
 
     def without_rows(self) -> Procedure:
         return Procedure(self.problem, self.terms, self.start, self.options, self.hidden)

@@ -98,7 +98,9 @@ class QuasiLikelihood(LeastSquares):
         return super().pilot(problem, start, free, stage)
 
     def polish(self, fit: Fit, shrinkage: Shrinkage | None = None) -> Fit:
-        return self.scaled(super().polish(fit, shrinkage))
+        fit = super().polish(fit, shrinkage)
+        # Least squares leaves a shrunken fit's scale alone, but the variance must follow the fit.
+        return fit if shrinkage is None else self.scaled(fit)
 
     def scaled(self, fit: Fit) -> Fit:
         assert isinstance(self.loss, Deviance)

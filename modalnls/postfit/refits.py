@@ -17,16 +17,20 @@ from modalnls.selection.scores import PartialScores
 def refit(record: Record, restricted: Procedure) -> Estimate:
     """Fit the selected parameters, which are all that `restricted` has, without a penalty."""
     fit, every = record.fit, np.arange(len(record.fit.free))
-    first = tuple(_narrowed(earlier, earlier.problem) for earlier in record.estimate.first)
+    first = tuple(_narrowed(stage, _kept_part(stage)) for stage in record.estimate.first)
     problem = restricted.controlled(restricted.problem.with_spread(fit.problem.spread), first)
+    if record.data.absorbed is not None:
+        problem = replace(problem, g=_kept_part(fit).g)
     fit = record.estimator.polish(_narrowed(fit, problem))
     return Estimate(fit, np.zeros(len(every), dtype=bool), first=first)
 
 
+def _kept_part(fit: Fit) -> Problem:
+    return replace(fit.problem, g=fit.problem.g.restricted(fit.free, len(fit.beta)))
+
+
 def _narrowed(fit: Fit, problem: Problem) -> Fit:
-    """Solve for the selected parameters, on a problem whose g may still have the others."""
-    if problem is fit.problem or problem.g.label_columns:
-        problem = replace(problem, g=fit.problem.g.restricted(fit.free, len(fit.beta)))
+    """Solve on a problem whose g has the selected parameters alone."""
     return replace(fit, problem=problem).solved(fit.beta[fit.free], np.arange(len(fit.free)))
 
 
