@@ -2,9 +2,11 @@
 
 import time
 import tracemalloc
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from benchmarks import robustness, single_index
 from benchmarks.designs import ERRORS, Array, Draw, paper, sparse
 from benchmarks.runner import Runner
 from benchmarks.table import Row, failures, share
-from modalnls import PenalizedCQR, PenalizedModalNLS, linear
+from modalnls import PenalizedCQR, PenalizedModalNLS, expmodel, linear
 
 Tool = Callable[[Any], Array]
 
@@ -178,6 +180,50 @@ def timings(runner: Runner) -> list[Row]:
     return rows
 
 
+def _survey(p: int, kind: str, rng: Generator) -> tuple[str, pd.DataFrame]:
+    """2000 rows of p columns, of which half may be logged, or belong to one factor."""
+    draw = _exponential(2000, p // 2 if kind == "a factor" else p, rng)
+    table = pd.DataFrame(draw.X).add_prefix("x")
+    terms = list(table)
+    if kind == "logs":
+        table[terms[::2]] = np.exp(table[terms[::2]])
+        terms[::2] = [f"log({name})" for name in terms[::2]]
+    if kind == "a factor":
+        table["f"], terms = np.arange(len(table)) % (p // 2), [*terms, "C(f)"]
+    return f"y ~ {' + '.join(terms)}", table.copy().assign(y=draw.y)
+
+
+def _seconds(work: Callable[[], Any]) -> tuple[Any, float]:
+    began = time.perf_counter()
+    return work(), time.perf_counter() - began
+
+
+def after_the_fit(runner: Runner) -> list[Row]:
+    """The time of margins and of the summary, over that of the fit, for expmodel. Medians of 3."""
+    rows = []
+    kinds = [("plain", "scad"), ("plain", None), ("logs", "scad"), ("a factor", None)]
+    for p, (kind, penalty) in product((100, 500), kinds):
+        times = []
+        for repeat in range(runner.draws or 3):
+            formula, table = _survey(p, kind, np.random.default_rng([runner.seed, repeat]))
+            model = PenalizedModalNLS.from_formula(formula, table, expmodel)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                result, fit = _seconds(partial(model.fit, penalty))
+            times.append([fit, _seconds(result.get_margeff)[1], _seconds(result.summary)[1]])
+        fit, margins, summary = np.median(times, axis=0)
+        rows.append(
+            {
+                "columns": f"{p}, {kind}",
+                "penalty": str(penalty),
+                "fit, seconds": f"{fit:.2f}",
+                "margins": f"{margins / fit:.2f}",
+                "summary": f"{summary / fit:.2f}",
+            }
+        )
+    return rows
+
+
 def _placed(design: robustness.Design, place: str, rng: Generator) -> dict[str, float]:
     draw = design(rng)
     n = len(draw.y)
@@ -221,4 +267,4 @@ def wide(runner: Runner) -> list[Row]:
     return rows
 
 
-TABLES = [timings, large_contaminated, wide]
+TABLES = [timings, after_the_fit, large_contaminated, wide]

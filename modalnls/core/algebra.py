@@ -1,11 +1,13 @@
 """Linear algebra that does not depend on the columns' units, with little overhead."""
 
+import math
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
-from modalnls._typing import Floats, Mask
+from modalnls._typing import Floats, Indices, Mask
 
 _SMALL_SYSTEM = 30
 # Directions weaker than this, among unit-length columns, are not identified (as in R's lm).
@@ -16,8 +18,31 @@ _WELL_CONDITIONED = 1e-4
 
 def median(values: Floats) -> float:
     """The upper median, at a fraction of numpy's overhead."""
-    middle = len(values) // 2
-    return float(np.partition(values, middle)[middle])
+    return order_statistic(values, len(values) // 2)
+
+
+def order_statistic(values: Floats, rank: int) -> float:
+    """Return the value with this many below it."""
+    values = values.copy()
+    values.partition(rank)
+    return float(values[rank])
+
+
+def finite(values: Floats) -> Floats:
+    """Do as `np.nan_to_num` does, at a tenth of its cost where there is nothing to do."""
+    return values if math.isfinite(np.vdot(values, values)) else np.nan_to_num(values)
+
+
+def marked(positions: Indices | list[int], size: int) -> Mask:
+    """Return the mask of these positions."""
+    mask = np.zeros(size, dtype=bool)
+    mask[positions] = True
+    return mask
+
+
+@cache
+def _padding(size: int, ridge: float) -> Floats:
+    return 1 + ridge * np.eye(size)
 
 
 def solve_definite(matrix: Floats, right: Floats, ridge: float = 1e-14) -> Floats | None:
@@ -27,17 +52,24 @@ def solve_definite(matrix: Floats, right: Floats, ridge: float = 1e-14) -> Float
     """
     if not len(matrix):
         return right.copy()
+    small = len(matrix) <= _SMALL_SYSTEM and right.size <= _SMALL_SYSTEM**2
+    if small:
+        _, solution, failed = lapack.dposv(matrix * _padding(len(matrix), ridge), right)
+        if not failed:
+            return solution
     diagonal = matrix.diagonal()
     padded = matrix.copy()
     padded.reshape(-1)[:: len(matrix) + 1] = diagonal * (1 + ridge) + 1e-100 * (diagonal == 0)
-    if len(matrix) <= _SMALL_SYSTEM and right.size <= _SMALL_SYSTEM**2:
+    if small:
         _, solution, failed = lapack.dposv(padded, right)
         return None if failed else solution
     # scipy's BLAS would wake its own threads for this, and they would fight with numpy's.
     sizes = np.sqrt(np.abs(padded.diagonal()))
     padded /= sizes * sizes[:, None]
     try:
-        np.linalg.cholesky(padded)
+        lower = np.linalg.cholesky(padded)
+        if right.ndim == 1:
+            return blas.dtrsv(lower.T, blas.dtrsv(lower.T, right / sizes, trans=1)) / sizes
         return (np.linalg.solve(padded, (right.T / sizes).T).T / sizes).T
     except np.linalg.LinAlgError:
         return None
@@ -82,7 +114,7 @@ def factorize(
     gram = sum((block.T @ block for block in blocks()), ridge.T @ ridge)
     sizes = np.sqrt(gram.diagonal())
     sizes[~(sizes > 1e-150)] = 1.0
-    squares, vectors = np.linalg.eigh(np.nan_to_num(gram / sizes / sizes[:, None]))
+    squares, vectors = np.linalg.eigh(finite(gram / sizes / sizes[:, None]))
     if squares.min(initial=1.0) > _WELL_CONDITIONED:
         values, vectors = np.sqrt(squares), vectors.T
     else:

@@ -95,8 +95,7 @@ class Fit:
 
     def prediction_variance(self) -> Floats:
         """Return every fitted value's variance over the error's."""
-        gram = self.used.gram(self.beta, self.free, self.terms.weight)
-        return self.problem.prediction_variance(self.beta, self.free, gram)
+        return self.problem.own_variance(self.beta, self.free, self.padded(self.terms.weight))
 
     def on_bound(self) -> Mask:
         """Mark the free parameters that lie on a bound."""

@@ -78,11 +78,12 @@ class Modal(ResidualLoss):
     def at(self, residuals: Floats) -> LossTerms:
         h = self.bandwidth
         # The weight is zero long before 10 h; the cap keeps infinite residuals harmless.
-        capped = np.minimum(np.maximum(residuals, -10 * h), 10 * h)
-        squares = (capped * (1 / h)) ** 2
-        lost = np.expm1(-0.5 * squares)
-        weight = 1 + lost
-        return LossTerms(lost * (-h * h), capped * weight, weight, (1 - squares) * weight)
+        capped = np.minimum(np.maximum(residuals, -10.0 * h), 10.0 * h)
+        squares = capped * (1 / h)
+        squares *= squares
+        lost = np.expm1(squares * -0.5)
+        weight = lost + 1.0
+        return LossTerms(lost * (-h * h), capped * weight, weight, (1.0 - squares) * weight)
 
     @property
     def literal_divisor(self) -> float:

@@ -28,6 +28,8 @@ class Shrinkage:
         1 where the parameter belongs to the term.
     metric, inverse_metric : ndarray, shape (parameters, parameters)
         Block diagonal, and zero for unpenalized parameters.
+    leaps : bool
+        Whether one step may drop many terms. That is quick, but can land in another local optimum.
     """
 
     penalty: Penalty
@@ -36,6 +38,7 @@ class Shrinkage:
     metric: Floats
     inverse_metric: Floats
     weight: float
+    leaps: bool = False
 
     @cached_property
     def grouped(self) -> bool:
@@ -44,7 +47,7 @@ class Shrinkage:
 
     def sizes(self, beta: Floats) -> Floats:
         """Return each term's size."""
-        return np.sqrt(np.maximum(self.members @ (beta * (self.metric @ beta)), 0.0))
+        return np.sqrt(np.maximum(self.members.dot(beta * self.metric.dot(beta)), 0.0))
 
     def value(self, beta: Floats) -> float:
         """Return the penalty, on the scale of the summed loss."""
@@ -83,7 +86,7 @@ class _Model:
 
     def value(self, point: Floats) -> float:
         step = point - self.origin
-        smooth = float(step @ (0.5 * (self.gram @ step) - self.score))
+        smooth = float(step.dot(0.5 * self.gram.dot(step) - self.score))
         return smooth if self.shrinkage is None else smooth + self.shrinkage.value(point)
 
     def blocked(self, point: Floats, direction: Floats) -> Mask:
@@ -149,6 +152,10 @@ class _Model:
                 continue
             approach = radial @ direction
             level = self.value(point) if level is None else level
+            if self.shrinkage is not None and self.shrinkage.leaps:
+                trial, whole = self._move(point, direction, sizes, approach)
+                if self.value(trial) < level:
+                    return trial, whole
             for length in self._lengths(point, direction, sizes, approach):
                 trial, whole = self._move(point, length * direction, sizes, length * approach)
                 # A gain below rounding cannot be seen in the value, but the step is still right.
@@ -166,7 +173,7 @@ class _Model:
         self, hessian: Floats, force: Floats, point: Floats, active: Mask, definite: bool
     ) -> Floats | None:
         while True:
-            system = hessian[active][:, active]
+            system = hessian.compress(active, 0).compress(active, 1)
             part = (solve_gram if definite else solve_definite)(system, force[active])
             if part is None:
                 return None
@@ -179,10 +186,7 @@ class _Model:
     def _lengths(
         self, point: Floats, direction: Floats, sizes: Floats, approach: Floats
     ) -> Iterator[float]:
-        """Go as far as the first zero or bound on the way, or failing that less and less far.
-
-        Leaping past a zero would be quicker, but can land in another local optimum.
-        """
+        """Go as far as the first zero or bound on the way, or failing that less and less far."""
         closing = approach < 0
         first = (sizes[closing] / -approach[closing]).min(initial=1.0)
         if self.bounds is not None:

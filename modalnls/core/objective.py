@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,9 @@ _MANY_PARAMETERS = 12
 _COSTLY_GRAM = 1e8
 _BLOCK_ROWS = 8192
 _NO_GRAM = np.zeros((1, 1))
+# On few rows the overhead of a call is the cost, and this, like `dot`, has less than the usual
+# form.
+_add = np.add.reduce
 
 
 class Expansion(NamedTuple):
@@ -94,7 +97,7 @@ class Objective:
         if len(problem) > max(MANY_ROWS, 50 * len(free)):
             return len(free) / len(problem)
         weight = self.terms(fitted).weight
-        return weight * problem.prediction_variance(beta, free, problem.gram(beta, free, weight))
+        return weight * problem.own_variance(beta, free, weight)
 
     def has_costly_gram(self, free: Indices) -> bool:
         """Say whether steps near the solution should keep an earlier Gram matrix."""
@@ -111,33 +114,34 @@ class Objective:
         """
         problem, costly = self.problem, self.has_costly_gram(free)
         total = squares = mass = information = magnitude = 0.0
-        score, gram, values = np.zeros(len(free)), np.zeros((len(free), len(free))), []
+        score: Any = 0.0
+        gram: Any = 0.0
+        values = []
         for span, value, factor, matrix, chosen in problem.factored(beta, free):
-            y, precision = problem.rows.y[span], problem.precision[span]
+            y = problem.rows.y[span]
             rho, psi, weight, curvature = self._evaluate(self.loss.terms, y, value, span)
             bend = curvature if newton else weight
             summed = bend if unit_gram is None else None
             pull, part = _sums(matrix, chosen, factor, psi, summed, newton)
-            if not math.isfinite(part.trace() + pull @ pull):
+            if not math.isfinite(_size(pull, part)):
                 # A row that overflows is harmless once the loss has rejected it.
                 matrix = np.where(weight[:, None] == 0, 0.0, scaled(matrix, chosen, factor))
                 pull, part = _sums(matrix, None, np.ones(len(y)), psi, summed, newton)
             values.append(value)
-            score += pull
-            gram += part
-            total += rho.sum()
-            squares += float(psi @ psi)
-            mass += weight.sum()
-            magnitude += float(weight @ (y * precision) ** 2)
+            score, gram = (score + pull, gram + part) if span.start else (pull, part)
+            total += float(_add(rho))
+            squares += float(psi.dot(psi))
+            mass += float(_add(weight))
+            magnitude += float(weight.dot(problem.squared_response[span]))
             if costly:
-                information += float(bend @ (precision * precision))
+                information += float(bend.dot(problem.precision[span] ** 2))
         if unit_gram is not None:
             gram = unit_gram * information
         elif problem.g.ridge is not None:
             roughness, ridge = problem.g.ridge @ beta, problem.g.ridge[:, free]
             total += 0.5 * float(roughness @ roughness)
             score, gram = score - roughness @ ridge, gram + ridge.T @ ridge
-        if not math.isfinite(total + gram.trace() + score @ score):
+        if not math.isfinite(total + _size(score, gram)):
             total = np.inf
         fitted = values[0] if len(values) == 1 else np.concatenate(values)
         variance = squares / (mass or 1.0)
@@ -158,18 +162,22 @@ class Quadratic(Objective):
         self, beta: Floats, free: Indices, newton: bool = False, unit_gram: Floats | None = None
     ) -> Expansion:
         origin = self.origin
-        step, inside = (beta - origin.beta)[self.free], np.searchsorted(self.free, free)
-        bent = origin.gram @ step
-        total = origin.loss - float(step @ (origin.score - 0.5 * bent))
-        gram = origin.gram if len(free) == len(step) else origin.gram[np.ix_(inside, inside)]
-        return origin._replace(
-            beta=beta, loss=total, score=(origin.score - bent)[inside], gram=gram
+        step, inside = (beta - origin.beta)[self.free], self.free.searchsorted(free)
+        bent = origin.gram.dot(step)
+        total = origin.loss - float(step.dot(origin.score - 0.5 * bent))
+        gram = origin.gram if len(free) == len(step) else origin.gram[inside][:, inside]
+        return Expansion(
+            beta, origin.fitted, total, (origin.score - bent)[inside], gram, *origin[5:]
         )
 
 
 def inflation(leverage: Floats | float) -> Floats:
     """Return 1 / sqrt(1 - leverage), which gives a residual its error's variance."""
     return np.asarray(1 / np.sqrt(np.maximum(1 - leverage, 0.01)))
+
+
+def _size(score: Floats, gram: Floats) -> float:
+    return sum(gram.diagonal().tolist()) + float(score.dot(score))
 
 
 def _sums(
@@ -186,11 +194,11 @@ def _sums(
         pulls[chosen] = psi * factor
         return pulls @ matrix, _NO_GRAM
     matrix = matrix if chosen is None else matrix.take(chosen, axis=0)
-    score = (psi * factor) @ matrix
+    score = (psi * factor).dot(matrix)
     if bend is None:
         return score, _NO_GRAM
     if signed:
-        return score, matrix.T @ (matrix * (bend * factor * factor)[:, None])
+        return score, (matrix.T * (bend * factor * factor)).dot(matrix)
     # BLAS does half the work for a matrix times itself.
     half = matrix * (np.sqrt(bend) * factor)[:, None]
-    return score, half.T @ half
+    return score, half.T.dot(half)

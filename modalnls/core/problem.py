@@ -1,6 +1,6 @@
 """A mean function on rows: its values, residuals and Jacobian."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.algebra import invert
-from modalnls.core.rows import Rows
+from modalnls.core.rows import MANY_ROWS, Rows
 from modalnls.functions.base import MeanFunction
 
 
@@ -39,9 +39,14 @@ class Problem:
             self.rows.root_weights if self.spread is None else self.rows.root_weights / self.spread
         )
 
+    @cached_property
+    def squared_response(self) -> Floats:
+        """The square of y times the precision, which sets the loss's rounding error."""
+        return (self.rows.y * self.precision) ** 2
+
     def with_spread(self, spread: Floats | None) -> "Problem":
         """Replace the fitted spread."""
-        return replace(self, spread=spread)
+        return self if spread is self.spread else replace(self, spread=spread)
 
     def weighted(self, weights: Floats) -> "Problem":
         """Multiply each row's weight, and leave out the rows with next to none."""
@@ -113,19 +118,35 @@ class Problem:
 
     def gram(self, beta: Floats, free: Indices, weights: Floats) -> Floats:
         """Return J' diag(weights) J, for weights that are not negative."""
+        return self._gram(self.jacobians(beta, free), free, weights)
+
+    def _gram(
+        self, blocks: Iterable[tuple[slice, Floats]], free: Indices, weights: Floats
+    ) -> Floats:
         total = np.zeros((len(free), len(free)))
-        for span, jacobian in self.jacobians(beta, free):
-            jacobian *= np.sqrt(weights[span, None])
-            total += jacobian.T @ jacobian
+        for span, jacobian in blocks:
+            half = jacobian * np.sqrt(weights[span, None])
+            total += half.T.dot(half)
         if self.g.ridge is not None:
             total += self.g.ridge[:, free].T @ self.g.ridge[:, free]
         return total
 
     def prediction_variance(self, beta: Floats, free: Indices, gram: Floats) -> Floats:
         """Return each fitted value's variance over the error's; times its weight, its leverage."""
-        inverse = invert(gram)
-        parts = [np.einsum("ij,ij->i", J @ inverse, J) for _, J in self.jacobians(beta, free)]
-        return np.maximum(np.concatenate(parts), 0.0)
+        return _variances(self.jacobians(beta, free), gram)
+
+    def own_variance(self, beta: Floats, free: Indices, weights: Floats) -> Floats:
+        """Return the `prediction_variance` in a fit to these rows, with these weights."""
+        if len(self) > MANY_ROWS:
+            return self.prediction_variance(beta, free, self.gram(beta, free, weights))
+        blocks = list(self.jacobians(beta, free))
+        return _variances(blocks, self._gram(blocks, free, weights))
+
+
+def _variances(blocks: Iterable[tuple[slice, Floats]], gram: Floats) -> Floats:
+    inverse = invert(gram)
+    parts = [np.einsum("ij,ij->i", J.dot(inverse), J) for _, J in blocks]
+    return np.maximum(np.concatenate(parts), 0.0)
 
 
 def scaled(matrix: Floats, chosen: Indices | None, factor: Floats) -> Floats:

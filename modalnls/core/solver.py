@@ -48,8 +48,10 @@ class Workspace:
 
     def recall(self, free: Indices) -> Floats | None:
         """Return the Gram matrix over its information, if it covers the parameters at `free`."""
-        if self.free is None or self.unit_gram is None or not np.isin(free, self.free).all():
+        if self.free is None or self.unit_gram is None or not set(free) <= set(self.free):
             return None
+        if len(free) == len(self.free):
+            return self.unit_gram
         inside = np.searchsorted(self.free, free)
         return self.unit_gram[np.ix_(inside, inside)]
 
@@ -108,7 +110,7 @@ def solve(
     walk = _Walk(objective, free, bounds, shrinkage, workspace, objective.has_costly_gram(free))
     if not isinstance(start, Expansion):
         start = walk.expand(problem.clip(start), warm)
-    if not np.isfinite(start.loss):
+    if not start.loss < np.inf:
         return Solution(start, False)
     end, converged, iterations = walk.run(start, tolerance, max_iterations)
     # A fit that only steers a search is spared the check.
@@ -149,6 +151,7 @@ class _Walk:
     shrinkage: Shrinkage | None
     workspace: Workspace
     reuses_gram: bool
+    _rounding: tuple[Expansion | None, float] = None, 0.0
 
     def expand(self, beta: Floats, newton: bool) -> Expansion:
         """Where a Gram matrix is costly, a Newton step rescales the last one that MEM summed."""
@@ -172,7 +175,7 @@ class _Walk:
         beta = here.beta.copy()
         beta[self.free] = moved
         step = moved - current
-        return beta, float(step @ gram @ step)
+        return beta, float(step.dot(gram).dot(step))
 
     def penalty(self, beta: Floats) -> float:
         return 0.0 if self.shrinkage is None else self.shrinkage.value(beta[self.free])
@@ -182,7 +185,7 @@ class _Walk:
         if there.loss == np.inf:
             return -np.inf
         step = (there.beta - here.beta)[self.free]
-        modelled = float(step @ (here.score - 0.5 * (here.gram @ step)))
+        modelled = float(step.dot(here.score)) - 0.5 * float(here.gram.dot(step).dot(step))
         fall = here.loss - there.loss
         noise = 1e-9 * here.loss + 1e-13 * abs(here.loss * here.magnitude) ** 0.5
         if length < noise and abs(fall) < noise:
@@ -193,9 +196,13 @@ class _Walk:
 
     def is_negligible(self, here: Expansion, length: float, tolerance: float) -> bool:
         """Say whether a step of this squared length is within the tolerance, or rounding."""
-        current = here.beta[self.free]
-        rounding = _ROUNDING * (here.magnitude + abs(here.gram.diagonal() @ (current * current)))
-        return bool(length <= tolerance**2 * here.variance + rounding)
+        if (excess := length - tolerance**2 * here.variance) <= 0:
+            return True
+        if self._rounding[0] is not here:
+            current = here.beta[self.free]
+            size = here.magnitude + abs(float(here.gram.diagonal().dot(current * current)))
+            self._rounding = here, _ROUNDING * size
+        return bool(excess <= self._rounding[1])
 
     def is_optimal(self, here: Expansion, beta: Floats, length: float, tolerance: float) -> bool:
         """Say whether the undamped step to `beta` is negligible, and reaches no zero or bound."""

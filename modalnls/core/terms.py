@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from modalnls._typing import Floats, Indices
+from modalnls.core.algebra import marked
 
 #: A set of terms, by their numbers.
 Support = frozenset[int]
@@ -55,13 +56,11 @@ class Terms:
 
     def free(self, support: Support) -> Indices:
         """Return the parameters of these terms, with those that are never penalized."""
-        chosen = np.zeros(len(self) + 1, dtype=bool)
-        chosen[[*support, -1]] = True
-        return np.flatnonzero(chosen[self.owner])
+        return marked([*support, -1], len(self) + 1)[self.owner].nonzero()[0]
 
     def nonzero(self, beta: Floats) -> Support:
         """Return the terms with a parameter that is not zero."""
-        return self.within(np.flatnonzero(beta))
+        return self.within(beta.nonzero()[0])
 
     def within(self, free: Indices) -> Support:
         """Return the terms that these parameters belong to."""

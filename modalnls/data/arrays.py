@@ -62,7 +62,7 @@ def read_arrays(
         dummy_levels(X, columns),
         rows,
         ColumnEncoder(columns, named),
-        pd.DataFrame(X, index=rows.labels, columns=columns, copy=False),
+        pd.DataFrame(X, rows.labels, pd.Index(columns, dtype=object), copy=False),
         weights_name=weights if isinstance(weights, str) else None,
     )
 
@@ -123,6 +123,15 @@ class ColumnEncoder:
     def factors(self, variables: pd.DataFrame) -> dict[str, list[Any]]:
         """Arrays have no factors."""
         return {}
+
+    def part(self, variable: str) -> tuple["ColumnEncoder", list[int]]:
+        """Each variable is one column."""
+        return ColumnEncoder([variable], True), [self.columns.index(variable)]
+
+    @property
+    def variables(self) -> list[str]:
+        """The source columns."""
+        return self.columns
 
     @one_thread_at_a_time()
     def encode(self, data: Any) -> tuple[Floats, UserRows]:

@@ -110,6 +110,8 @@ def column_of(table: pd.DataFrame, name: Any) -> pd.Series:
 
 def as_series(values: Any, name: str) -> pd.Series:
     """View a vector or a one-column table as a Series; it takes `name` if it has none."""
+    if type(values) is np.ndarray and values.ndim == 1 and values.dtype == float:
+        return pd.Series(values, name=name, copy=False)
     table = as_table(values, name)
     if table.shape[1] != 1:
         raise ValueError(f"{name} must have one column, but has {table.shape[1]}.")
@@ -198,6 +200,13 @@ class Encoder(Protocol):
 
     def encode(self, data: Any) -> tuple[Floats, UserRows]:
         """Return X for the complete rows of `data`, and which those are."""
+
+    @property
+    def variables(self) -> list[str]:
+        """The source columns that X is built from."""
+
+    def part(self, variable: str) -> tuple["Encoder", list[int]]:
+        """Return the encoder of the columns that are built from a variable, and their places."""
 
     def factors(self, variables: pd.DataFrame) -> dict[str, list[Any]]:
         """Return the levels of the variables that are factors, with the reference first."""

@@ -26,7 +26,7 @@ def is_pandas(values: Any) -> bool:
 
 def as_pandas(values: Any) -> Any:
     """Convert a table or column of polars, Arrow or the like; return anything else as it is."""
-    if is_pandas(values):
+    if isinstance(values, pd.Series | pd.DataFrame | np.ndarray):
         return values
     found = nw.from_native(values, eager_only=True, allow_series=True, pass_through=True)
     if isinstance(found, nw.DataFrame):

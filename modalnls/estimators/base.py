@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.algebra import marked
 from modalnls.core.fit import Fit
 from modalnls.core.mstep import Shrinkage
 from modalnls.core.objective import Objective
@@ -54,7 +55,7 @@ class Start:
         given = [] if self.hint is None else [self.hint]
         rows = problem.thinned(search_rows(len(free))).rows
         guesses = [*given, *problem.g.guesses(rows.columns(), rows.y)] or [np.zeros(self.size)]
-        mask = np.isin(np.arange(self.size), free)
+        mask = marked(free, self.size)
         return [np.where(mask & np.isfinite(guess), guess, 0.0) for guess in guesses]
 
 
@@ -90,7 +91,7 @@ class Estimator(ABC):
 
     def objective(self, fit: Fit) -> float:
         """Return the exact loss, summed over every row."""
-        fitted = np.nan_to_num(fit.fitted, nan=np.inf)
+        fitted = np.where(np.isnan(fit.fitted), np.inf, fit.fitted)
         return float(Objective(fit.problem, fit.loss).influence(fitted).rho.sum())
 
     def tuning_equations(self, fit: Fit, equations: Equations) -> Block | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modalnls._typing import Floats, Mask
-from modalnls.core.algebra import collinear_columns
+from modalnls.core.algebra import collinear_columns, marked
 from modalnls.core.fit import Fit
 from modalnls.estimators.descent import search_rows
 
@@ -24,9 +24,9 @@ class ParameterMap:
         """Return the map's Jacobian at `beta`, times `steps`."""
         return steps[: self.size]
 
-    def touched(self, marked: Mask) -> Mask:
+    def touched(self, chosen: Mask) -> Mask:
         """Mark the reported parameters that depend on these of the solver's."""
-        return marked[: self.size]
+        return chosen[: self.size]
 
     @property
     def shown(self) -> int:
@@ -35,7 +35,7 @@ class ParameterMap:
 
     def selected(self, fit: Fit) -> Mask:
         """Mark what was kept: the reported parameters, and then anything else that is selected."""
-        return np.isin(np.arange(self.size), fit.free)
+        return marked(fit.free, len(fit.beta))[: self.size]
 
     def fixed(self, fit: Fit) -> dict[str, Mask]:
         """Mark the kept parameters that have no error, by the reason."""

@@ -310,7 +310,9 @@ def _penalized(path: Path, alpha: float, beta: Floats, estimator: Estimator) -> 
 def _finish(fit: Fit, estimator: Estimator) -> Fit:
     if not fit.kept.all():
         whole = replace(fit, kept=np.ones_like(fit.kept))
-        fit = _choose_rows(fit, whole.solved(fit.beta, fit.free, after=fit.solution), estimator)
+        again = partial(Fit.solved, beta=fit.beta, free=fit.free, after=fit.solution, warm=True)
+        chosen = _choose_rows(fit, again(whole), estimator)
+        fit = again(fit) if chosen is fit else chosen
     return estimator.polish(fit)
 
 

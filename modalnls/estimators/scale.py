@@ -1,9 +1,12 @@
 """Robust estimates of the residuals' standard deviation."""
 
+import math
+
 import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats
+from modalnls.core.algebra import order_statistic
 from modalnls.core.rows import Rows, representative
 
 #: At this bandwidth, in scales, the modal loss is an S-estimator with 50% breakdown.
@@ -18,9 +21,10 @@ _EVEN_ODDS, _DOUBLING_SHARE = 3.3, 0.06
 #: The share of outliers is estimated as if this many further rows were known to be good. In a small
 #: sample, some half of the rows always lies close to a curve.
 PRIOR_ROWS = 15
-# The squares of standard normal values, with their probabilities.
+# The squares of standard normal values; their probabilities, also times them; and their odds.
 _NORMAL_SQUARES = np.linspace(0.125, 5.875, 24) ** 2
-_NORMAL_DENSITY = np.exp(-0.5 * _NORMAL_SQUARES)
+_NORMAL_MOMENTS = np.exp(-0.5 * _NORMAL_SQUARES) * _NORMAL_SQUARES ** np.array([[0], [1]])
+_NORMAL_ODDS = np.exp(0.5 * (_NORMAL_SQUARES - _EVEN_ODDS**2))
 # A mass point is left out of the scale unless the other rows are so few that they are outliers.
 _LEAST_APART = 0.25
 
@@ -43,8 +47,7 @@ def residual_sizes(rows: Rows, residuals: Floats) -> Floats:
 
 def _middle(sizes: Floats, parameters: int) -> float:
     """The median of the sizes that a fit cannot make zero."""
-    rank = min((len(sizes) + parameters) // 2, len(sizes) - 1)
-    return float(np.partition(sizes, rank)[rank])
+    return order_statistic(sizes, min((len(sizes) + parameters) // 2, len(sizes) - 1))
 
 
 def mad_scale(rows: Rows, residuals: Floats, parameters: int) -> float:
@@ -62,7 +65,7 @@ def m_scale(rows: Rows, residuals: Floats, parameters: int, tolerance: float = 0
         squares = np.minimum((sizes * (1 / (S_BANDWIDTH * scale))) ** 2, 1e3)
         weight = np.exp(-0.5 * squares)
         step = (min(target, len(sizes) - 0.5) - weight.sum()) / max(weight @ squares, 1e-3)
-        scale *= float(np.exp(min(max(step, -0.5), 0.5)))
+        scale *= math.exp(min(max(step, -0.5), 0.5))
         if abs(step) < tolerance:
             break
     return scale
@@ -76,11 +79,12 @@ def scale_scores(squares: Floats, more: float = 0.0) -> tuple[Floats, Floats, Fl
     """
     squares = np.minimum(squares, 200.0)
     odds = np.exp(0.5 * (squares - _EVEN_ODDS**2))
-    factor = 1 + (more + (odds / (1 + odds)).sum() / (len(odds) + PRIOR_ROWS)) / _DOUBLING_SHARE
-    share = 1 / (1 + factor * odds)
-    normal = _NORMAL_DENSITY / (1 + factor * np.exp(-0.5 * _EVEN_ODDS**2) / _NORMAL_DENSITY)
-    scores = share * (squares - normal @ _NORMAL_SQUARES / normal.sum())
-    return share, scores, squares * (2 * share - (1 - share) * scores)
+    outlying = float(odds.dot(1.0 / (1.0 + odds))) / (len(odds) + PRIOR_ROWS)
+    factor = 1 + (more + outlying) / _DOUBLING_SHARE
+    share = 1.0 / (1.0 + factor * odds)
+    mass, second = _NORMAL_MOMENTS.dot(1.0 / (1.0 + factor * _NORMAL_ODDS)).tolist()
+    scores = share * (squares - second / mass)
+    return share, scores, squares * (2.0 * share - (1.0 - share) * scores)
 
 
 def scale_influence(squares: Floats) -> tuple[Floats, Floats]:
@@ -116,10 +120,10 @@ def robust_scale(
     scale = max(start or MAD_TO_SD * middle, floor)
     for _ in range(100):
         share, scores, slopes = scale_scores((sizes * (1 / scale)) ** 2)
-        step = float(counts @ scores) / max(
-            float(counts @ slopes), 0.7 * float(counts @ share), 1e-300
+        step = float(counts.dot(scores)) / max(
+            float(counts.dot(slopes)), 0.7 * float(counts.dot(share)), 1e-300
         )
-        scale *= float(np.exp(min(max(step, -1.0), 0.3)))
+        scale *= math.exp(min(max(step, -1.0), 0.3))
         if scale <= floor:
             return floor
         if abs(step) < tolerance:

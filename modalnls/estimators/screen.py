@@ -50,8 +50,9 @@ def screen(
         return nothing
     X = problem.thinned(search_rows).rows.columns()
     # A column that spreads over orders of magnitude has a long tail of good rows.
-    low, middle, high = np.partition(X, ranks := np.array([1, 5, 7]) * len(X) // 10, axis=0)[ranks]
-    logged = (X.min(axis=0) > 0) & (middle > 2 * low) & (high - middle > middle - low)
+    if (logged := X.min(axis=0) > 0).any():
+        low, middle, high = np.sort(X, axis=0)[np.array([1, 5, 7]) * len(X) // 10]
+        logged &= (middle > 2 * low) & (high - middle > middle - low)
     X = _logs(X, logged)
     centre, deviation = locate(X)
     continuous = deviation > 0
@@ -72,15 +73,16 @@ def screen(
     cutoff = max(_CUTOFF, -special.ndtri(_CHANCE_SHARE / 2 / max(continuous.sum(), 1)))
     # In a small sample the centres and deviations are themselves uncertain.
     cutoff = -special.stdtrit(n / 2, special.ndtr(-cutoff))
-    distance, far = np.empty(n), []
+    distance, far = np.zeros(n), []
     for span, block in problem.rows.blocks():
-        z = (take_columns(_logs(block, logged), columns) - centre) / deviation
-        z = np.hstack([z, z @ directions - offset])
-        sizes = np.abs(z)
-        distance[span] = sizes.max(axis=1)
-        row, along = np.nonzero(sizes > cutoff)
-        far.append((row + span.start, 2 * along + (z[row, along] > 0), sizes[row, along]))
+        z = take_columns(_logs(block, logged), columns) - centre
+        z /= deviation
+        for first, scores in ((0, z), (len(columns), z @ directions - offset)):
+            row, along = np.divmod(np.flatnonzero(np.abs(scores) > cutoff), scores.shape[1] or 1)
+            values = scores[row, along]
+            far.append((row + span.start, 2 * (first + along) + (values > 0), np.abs(values)))
     row, side, size = map(np.concatenate, zip(*far, strict=True))
+    np.maximum.at(distance, row, size)
     clumps = _clumps(row, side, size, n)
     # A tight clump narrows every column's deviation, so that good rows would crowd it off the list.
     for clump in clumps:
@@ -137,7 +139,7 @@ def _directions(z: Floats) -> tuple[Floats, Floats]:
     whiten = axes / np.sqrt(variances)
     directions = np.hstack([axes[:, -2:], whiten @ _skewed(bulk @ whiten)])
     projections = z @ directions
-    signs = np.where((projections**3).sum(axis=0) < 0, -1.0, 1.0)
+    signs = np.where((projections**2 * projections).sum(axis=0) < 0, -1.0, 1.0)
     centre, deviation = locate(projections * signs)
     real = deviation > 1e-8
     return (directions * signs)[:, real] / deviation[real], centre[real] / deviation[real]
@@ -147,8 +149,8 @@ def _skewed(white: Floats) -> Floats:
     """Climb to the most skewed directions from each axis, and keep the best distinct ones."""
     directions = np.eye(white.shape[1])
     for _ in range(8):
-        directions = white.T @ (white @ directions) ** 2
-        directions /= np.sqrt((directions**2).sum(axis=0)) + 1e-300
+        directions = white.T.dot(white.dot(directions) ** 2)
+        directions /= np.sqrt(np.einsum("ij,ij->j", directions, directions)) + 1e-300
     projections = white @ directions
     skewness = np.abs(np.einsum("ij,ij->j", projections**2, projections))
     chosen = []
@@ -163,7 +165,8 @@ def _clumps(rows: Indices, sides: Indices, distances: Floats, n: int) -> list[In
     clumps = []
     for side in np.flatnonzero(np.bincount(sides) >= max(3, 0.01 * n)):
         members, distance = rows[sides == side], distances[sides == side]
-        low, middle, high = np.quantile(distance, [0.25, 0.5, 0.75])
+        quartiles = np.array([0.25, 0.5, 0.75]) * (len(distance) - 1)
+        low, middle, high = np.interp(quartiles, np.arange(len(distance)), np.sort(distance))
         if middle - _CUTOFF > 1.2 * (high - low):
             clumps.append(members[np.abs(distance - middle) <= 3 * (high - low) + 0.1])
     return clumps

@@ -8,7 +8,7 @@ import numpy as np
 
 from modalnls._typing import Floats, Indices
 from modalnls.functions.base import MeanFunction, Parameter
-from modalnls.functions.index import IndexFunction, Linear
+from modalnls.functions.index import IndexFunction, Linear, linear
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,6 +62,9 @@ class Absorbed(MeanFunction):
 
     def restricted(self, kept: Indices, size: int) -> "Absorbed":
         return replace(self, columns=self.columns[kept], slopes=self.slopes[:, kept], kept=kept)
+
+    def split(self) -> tuple[IndexFunction, MeanFunction]:
+        return self.inner, replace(self, inner=linear)
 
     def places(self, X: Floats) -> Indices:
         """Return the rows' places, with a row for each factor."""

@@ -61,6 +61,10 @@ class MeanFunction(ABC):
         """List the sets of columns that g uses only through a linear combination."""
         return []
 
+    def split(self) -> tuple[Any, "MeanFunction"] | None:
+        """If g is a link of a linear index, return the `IndexFunction`, and the index as a g."""
+        return None
+
     def restricted(self, kept: Indices, size: int) -> "MeanFunction":
         """Hold all of its `size` parameters but those at `kept` at zero."""
         return Restricted(self, kept, size)
@@ -94,6 +98,10 @@ class Restricted(MeanFunction):
         self.full, self.kept, self.size = full, kept, size
         self.name, self.has_local_optima = full.name, full.has_local_optima
         self.ridge = None if full.ridge is None else full.ridge[:, kept]
+
+    def split(self) -> tuple[Any, MeanFunction] | None:
+        parts = self.full.split()
+        return parts and (parts[0], Restricted(parts[1], self.kept, self.size))
 
     def embed(self, beta: Floats) -> Floats:
         """Put the zeros back."""

@@ -44,15 +44,18 @@ class IndexFunction(MeanFunction):
     def linear_blocks(self) -> list[slice]:
         return [slice(None)]
 
+    def split(self) -> tuple["IndexFunction", MeanFunction]:
+        return self, linear
+
     def value(self, X: Floats, beta: Floats) -> Floats:
-        return self.link(X @ beta)
+        return self.link(X.dot(beta))
 
     def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
         value, slope, columns = self.factored(X, beta, free)
         return value, columns if slope is None else slope[:, None] * columns
 
     def factored(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Any, Floats]:
-        index = X @ beta
+        index = X.dot(beta)
         value = self.link(index)
         return value, self.slope(index, value), take_columns(X, free)
 

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import linalg
 
 from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.algebra import finite
 from modalnls.core.fit import Fit
 from modalnls.inference.covariances import CovarianceType
 from modalnls.inference.equations import FULL_LEVERAGE, Equations
@@ -131,7 +132,9 @@ class Covariance:
 
 def inverse_bread(equations: Equations) -> Floats:
     """Invert the bread, which a redescending loss need not make definite."""
-    return np.linalg.pinv(np.nan_to_num(equations.bread), rcond=1e-15, hermitian=True)
+    values, vectors = np.linalg.eigh(finite(equations.bread))
+    real = np.abs(values) > 1e-15 * np.abs(values).max(initial=0.0)
+    return np.asarray((vectors[:, real] / values[real]) @ vectors[:, real].T)
 
 
 def separated(fit: Fit, equations: Equations) -> tuple[Mask, Mask]:
@@ -160,7 +163,7 @@ def covariance(
     corrected, (n, k) = kind.corrected(equations), equations.basis.shape
     (meat, freedom), blind = kind.variance(equations), BlindSpots.of(equations, kind)
     # Repairing in this basis, not the parameters', keeps the result free of their units.
-    values, vectors = np.linalg.eigh(np.nan_to_num(meat))
+    values, vectors = np.linalg.eigh(finite(meat))
     half = vectors * np.sqrt(np.maximum(values, 0))
     if blind.directions.size:
         pooled = equations.psi @ equations.psi / equations.weight.sum() * n / max(n - k, 1)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
-from modalnls.core.algebra import invert, solve_gram
+from modalnls.core.algebra import finite, invert, marked, solve_gram
 from modalnls.core.fit import Fit
 from modalnls.core.terms import Terms
 from modalnls.estimators.procedure import Procedure
@@ -29,8 +29,8 @@ _SHARES = (1.0, 0.5, 0.2, 0.05, 0.0)
 # An effect in focus was promised an interval that holds, so it is widened from this share on.
 _FOCUS_SHARE = 0.2
 _MOST_NAMED = 5
-# A forecast of Delta below this share of every variance spares another pass over the rows.
-_NEGLIGIBLE = 0.01
+# A forecast of Delta below this share of what would widen any term spares a pass over the rows.
+_NEGLIGIBLE = 0.1
 
 
 def with_allowance(
@@ -42,7 +42,7 @@ def with_allowance(
         return plain
     if (omitted := _Omitted.of(fit, terms, kept)) is None:
         return plain
-    if omitted.forecast(plain).max() < _NEGLIGIBLE:
+    if omitted.forecast(plain).max() < _NEGLIGIBLE * (_FOCUS_SHARE if terms.focus else 1):
         return plain
     shown = procedure.parameters(fit).shown
     constant = (kept >= shown) | np.isin(kept, np.flatnonzero(intercepts))
@@ -51,7 +51,7 @@ def with_allowance(
     variances[constant | plain.unidentified[kept] | plain.unseen[kept]] = np.inf
     variances[np.isin(kept, terms.focus)] *= _FOCUS_SHARE
     root = omitted.root(procedure.options.cov_type)
-    ratios = np.nan_to_num((root**2).sum(axis=1) / variances)
+    ratios = finite((root**2).sum(axis=1) / variances)
     if not ratios.max() > 1:
         return plain
     largest = np.zeros(len(terms) + 1)
@@ -101,10 +101,10 @@ class _Omitted:
     def of(cls, fit: Fit, terms: Terms, kept: Indices) -> "_Omitted | None":
         if not len(dropped := _candidates(fit, terms, kept)):
             return None
-        every, k = np.r_[kept, dropped], len(kept)
+        every, k = np.concatenate([kept, dropped]), len(kept)
         order, back = np.sort(every), np.argsort(np.argsort(every))
         expansion, rows = fit.objective.expand(fit.beta, order), fit.terms
-        gram, score = expansion.gram[np.ix_(back, back)], expansion.score[back]
+        gram, score = expansion.gram[back][:, back], expansion.score[back]
         if not np.isfinite(expansion.loss):
             return None
         regression = solve_gram(gram[:k, :k], gram[:k, k:])
@@ -133,7 +133,7 @@ class _Omitted:
         units = np.maximum(np.sqrt(self.gram.diagonal()), 1e-150)
         equations = kind.corrected(Equations.of(fit, self.kept))
         meat = kind.meat(equations.along(moves * units * fit.kept[:, None]))
-        values, vectors = np.linalg.eigh(np.nan_to_num(meat))
+        values, vectors = np.linalg.eigh(finite(meat))
         rank = min(k, len(self.dropped))
         half = (vectors * np.sqrt(np.maximum(values, 0)))[:, k - rank :] / units[:, None]
         return np.column_stack([half, self.regression @ self.step])
@@ -160,7 +160,7 @@ class _Omitted:
 
 def _candidates(fit: Fit, terms: Terms, kept: Indices) -> Indices:
     """List the dropped parameters; if they are too many, those that predict a kept one."""
-    dropped, n = np.setdiff1d(np.arange(terms.size), fit.free), len(fit.used)
+    dropped, n = np.flatnonzero(~marked(fit.free, terms.size)), len(fit.used)
     room = max(int(n / _ROWS_PER_PARAMETER) - len(kept), (n - len(kept)) // 4)
     if len(dropped) <= room or (len(dropped) < 10 and terms.size < n - 1):
         return dropped

@@ -11,15 +11,15 @@ import pandas as pd
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.rows import representative
 from modalnls.data.columns import as_numbers, holds_times
-from modalnls.data.dataset import Dataset
+from modalnls.data.dataset import Encoder
 from modalnls.exceptions import unknown
-from modalnls.functions.absorbed import Absorbed
 from modalnls.functions.base import MeanFunction, Restricted, Shifted
 from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.expression import Expression
 from modalnls.functions.splines import VaryingCoefficients
 from modalnls.postfit import differences
 from modalnls.postfit.differences import MAX_STEPS
+from modalnls.postfit.moves import Placed, Response
 from modalnls.postfit.record import Record
 
 # Arithmetic and these functions cannot jump, which spares the usual terms a search for steps.
@@ -32,59 +32,13 @@ _PROBES = 8
 
 
 def _is_continuous(g: MeanFunction) -> bool:
+    if g.split():
+        return True
     if isinstance(g, Restricted | Shifted):
         return _is_continuous(g.full if isinstance(g, Restricted) else g.inner)
-    if isinstance(g, Absorbed):
-        return _is_continuous(g.inner)
     if isinstance(g, Expression):
         return bool(_CONTINUOUS.fullmatch(g.program.source))
     return isinstance(g, VaryingCoefficients) or type(g) is type(BUILT_INS.get(g.name))
-
-
-class _Design:
-    """X for the rows of a table, with one variable moved. If `pooled`, they count as one row.
-
-    `places` are the further columns that g reads: controls, and absorbed levels. Pooled rows have
-    typical ones, and count by `counts`.
-    """
-
-    def __init__(
-        self,
-        data: Dataset,
-        table: pd.DataFrame,
-        own: dict[str, list[int]],
-        pooled: bool,
-        places: Floats,
-        counts: Floats | None,
-    ) -> None:
-        self.encoder, self.table, self.own, self.pooled = data.encoder, table, own, pooled
-        self.places, self.counts = data.typical[None] if pooled else places, counts
-        self.X = self._encode(table, slice(None))
-
-    def _encode(self, table: pd.DataFrame, chosen: Indices | slice) -> Floats:
-        X, rows = self.encoder.encode(table)
-        if not rows.used.all():
-            raise ValueError("A term of the formula has no value there.")
-        # As in Stata, a factor is at its mean when each dummy is at its share.
-        X = X[:1] + np.average(X - X[:1], 0, self.counts) if self.pooled else X
-        return np.hstack([X, self.places[chosen]]) if self.places.size else X
-
-    def moved(self, name: str, rows: Indices, values: Any) -> Floats:
-        if name in self.own:
-            X = self.X[rows]
-            X[:, self.own[name]] = np.asarray(values, dtype=float)[:, None]
-            return X
-        if self.pooled:
-            return np.vstack(
-                [self._encode(_with(self.table, name, value), slice(None)) for value in values]
-            )
-        return self._encode(_with(self.table.take(rows).reset_index(drop=True), name, values), rows)
-
-
-def _with(table: pd.DataFrame, name: str, values: Any) -> pd.DataFrame:
-    table = table.copy(deep=False)
-    table[name] = values
-    return table
 
 
 class Effects:
@@ -97,7 +51,7 @@ class Effects:
     """
 
     def __init__(self, record: Record, used: Mask, method: str) -> None:
-        data = self.data = record.data
+        self.record, self.data, data = record, record.data, record.data
         self.g, self.beta, self.method = record.fit.problem.g, record.fit.beta, method
         self.estimated = record.covariance.estimated
         self.notes: list[str] = []
@@ -112,16 +66,33 @@ class Effects:
         for term in data.terms:
             for j in term.positions:
                 self._terms[j] = (*term.aliases, term.name)[0]
-        words = [set(re.findall(r"\w+", term)) for term in self._terms]
-        self._columns = {}
-        for name in self.numbers:
-            parts = set(re.findall(r"\w+", name))
-            self._columns[name] = [j for j, found in enumerate(words) if parts <= found]
-        # A variable that only appears as itself is moved within X, without the encoder.
-        own = {k: v for k, v in self._columns.items() if {self._terms[j] for j in v} == {k}}
+        self._parts: dict[str, tuple[Encoder | None, list[int]]] = {}
+        for name in table:
+            encoder, places = data.encoder.part(name)
+            # A variable that only appears as itself is moved within X, without the encoder.
+            own = name in self.numbers and {self._terms[j] for j in places} == {name}
+            self._parts[name] = None if own else encoder, places
+        self._own = {name for name, (encoder, _) in self._parts.items() if encoder is None}
         rows = record.fit.problem.rows
         self.counts = None if rows.counts is None else rows.counts[used]
-        self.observed = _Design(data, table, own, False, rows.X[used, data.X.shape[1] :], None)
+        self.observed = Placed(table, self._parts, rows.X[used], self.counts)
+        self._idle = self._dropped_variables()
+
+    def _dropped_variables(self) -> set[str]:
+        """Name the smooth variables that selection dropped, if the fit indeed ignores them."""
+        if isinstance(self.g, VaryingCoefficients):
+            return set()
+        parameters = self.g.parameters(self.data.columns + self.data.controls)
+        unused = {p.column for p in parameters} - {
+            parameters[j].column for j in self.record.fit.free
+        }
+        names = {name for name in self.numbers if unused.issuperset(self._parts[name][1])}
+        names = {name for name in names if not self._has_steps(name)}
+        X, places = self.observed.X, [j for name in names for j in self._parts[name][1]]
+        moved = X.copy()
+        moved[:, places] = np.roll(X[:, places], 1, axis=0)
+        same = np.array_equal(self.g.value(X, self.beta), self.g.value(moved, self.beta))
+        return names if same else set()
 
     def compute(self, at: str, fixed: Mapping[str, Any], dummy: bool) -> dict[str, Floats]:
         """Return the effects by name, at a place in `PLACES` and with some variables held."""
@@ -140,13 +111,7 @@ class Effects:
         return effects
 
     def _is_absorbed(self, name: str) -> bool:
-        if not isinstance(self.g, Absorbed):
-            return False
-        parts, lost = set(re.findall(r"\w+", name)), self.data.absorbed_columns
-        return any(parts <= set(re.findall(r"\w+", self._terms[j])) for j in lost)
-
-    def _mean(self, values: Floats) -> Floats:
-        return np.asarray(np.average(values, 0, None if self.placed.pooled else self.counts))
+        return not set(self.data.absorbed_columns).isdisjoint(self._parts[name][1])
 
     def _middle(self, at: str, values: Floats) -> Any:
         if at == "mean":
@@ -154,7 +119,7 @@ class Effects:
         return np.median(representative(values, self.counts))
 
     def _place(self, at: str, fixed: Mapping[str, Any], stepped: set[str]) -> None:
-        table, own = self.observed.table, self.observed.own
+        table, own = self.observed.table, self._own
         held = {
             name: self._middle(at, values)
             for name, values in self.numbers.items()
@@ -171,19 +136,11 @@ class Effects:
             one_row = at != "overall" and len(held) == table.shape[1]
             table = pd.DataFrame({**table, **held}, table.index[: 1 if one_row else None])
             try:
-                self.placed = _Design(
-                    self.data,
-                    table,
-                    own,
-                    at != "overall",
-                    self.observed.places,
-                    None if one_row else self.counts,
-                )
+                self.placed = self.observed.at(self.data, table, at != "overall")
             except ValueError as error:
                 place = dict(fixed) or f"the {at}s"
                 raise ValueError(f"The model cannot be evaluated at {place}. {error}") from error
-        self._rows = np.arange(len(self.placed.X))
-        self._fitted = self._response(self.placed.X)[:, 0]
+        self.response = Response.of(self.record, self.placed, self.method.startswith("ey"))
 
     def _effects_of(self, name: str, stepped: bool, held: bool, dummy: bool) -> dict[str, Floats]:
         if name in self.factors:
@@ -191,42 +148,37 @@ class Effects:
             return self._changes(name, levels, [f"{name}[T.{level}]" for level in levels[1:]])
         if dummy and name in self.numbers and set(np.unique(self.numbers[name])) == {0, 1}:
             return self._changes(name, [0, 1], [name])
-        if self.observed.table[name].nunique() < 2:
+        values = self.numbers[name] if name in self.numbers else self.observed.table[name]
+        if values.min() == values.max():
             return {}
+        if name in self._idle:
+            return {name: np.zeros(1 + len(self.estimated))}
         return self._ranges(name, held) if stepped else self._slope_and_steps(name, held)
-
-    def _response(self, X: Floats) -> Floats:
-        value, jacobian = self.g.linearize(X, self.beta, self.estimated)
-        if self.method.startswith("ey"):
-            value, jacobian = np.log(np.abs(value)), jacobian / value[:, None]
-        return np.column_stack([value, jacobian])
-
-    def _along(self, name: str, rows: Indices, values: Any) -> Floats:
-        return self._response(self.placed.moved(name, rows, values))
 
     def _fit_and_columns(self, name: str, rows: Indices, values: Any) -> Floats:
         """The observed rows' fit, and the variable's own columns, in which a step stands out."""
-        X = self.observed.moved(name, rows, values)
-        return np.column_stack([self.g.value(X, self.beta), X[:, self._columns.get(name, [])]])
-
-    def _at(self, name: str, value: Any) -> Floats:
-        return self._along(name, self._rows, pd.Series([value]).repeat(len(self._rows)).array)
+        columns = self.observed.columns(name, rows, values)
+        fitted = self.g.value(self.observed.moved(name, rows, columns), self.beta)
+        return np.column_stack([fitted, columns] if name in self.numbers else [fitted])
 
     def _changes(self, name: str, values: Any, labels: list[str]) -> dict[str, Floats]:
         """The average change from the first value to each of the others."""
-        reference = self._at(name, values[0])
-        changes = (self._mean(self._at(name, value) - reference) for value in values[1:])
-        return dict(zip(labels, changes, strict=True))
+        means = self.response.means(name, values)
+        return dict(zip(labels, means[1:] - means[0], strict=True))
+
+    def _has_steps(self, name: str) -> bool:
+        """Say whether any term that uses the variable could jump."""
+        terms = {self._terms[j] for j in self._parts[name][1]} - {name}
+        return not all(map(_CONTINUOUS.fullmatch, terms))
 
     def _may_jump(self, name: str) -> bool:
-        terms = {self._terms[j] for j in self._columns[name]} - {name}
-        return not (_is_continuous(self.g) and all(map(_CONTINUOUS.fullmatch, terms)))
+        return self._has_steps(name) or not _is_continuous(self.g)
 
     def _is_stepped(self, name: str) -> bool:
         """Say whether the variable has no slope anywhere."""
         if name not in self.numbers:
             return True
-        if np.ptp(self.numbers[name]) == 0 or not self._may_jump(name):
+        if name in self._idle or not self._may_jump(name) or np.ptp(self.numbers[name]) == 0:
             return False
         try:
             return differences.is_flat(partial(self._fit_and_columns, name), self.numbers[name])
@@ -263,7 +215,7 @@ class Effects:
             return np.zeros((0, 2))
         # Where a column is at an extreme, whatever multiplies a step in it is not zero.
         X = self.observed.X
-        X = np.hstack([X[:, self._columns[name]], X[:, :_PROBES]])
+        X = np.hstack([X[:, self._parts[name][1]], X[:, :_PROBES]])
         extremes = pd.unique(np.column_stack([X.argmax(axis=0), X.argmin(axis=0)]).ravel())
         # Unless g itself can jump, the fit would only blur the columns' steps with its slope.
         first = int(_is_continuous(self.g))
@@ -280,22 +232,20 @@ class Effects:
             return np.zeros((0, 2))
 
     def _slope_and_steps(self, name: str, held: bool) -> dict[str, Floats]:
-        observed, gaps = self.numbers[name], self._jumps(name)
-        steps = {}
+        observed, gaps, response = self.numbers[name], self._jumps(name), self.response
+        along, rows, steps = partial(response.along, name), response.rows, {}
         for low, high in gaps:
-            below, above = self._at(name, low), self._at(name, high)
+            below, above = (along(rows, np.full(len(rows), end)) for end in (low, high))
             rise = above - below
             # A row without the step still rises a little, by its slope.
-            moved = np.abs(rise[:, 0]) > 1e-9 * (np.abs(below[:, 0]) + np.ptp(self._fitted))
+            moved = np.abs(rise[:, 0]) > 1e-9 * (np.abs(below[:, 0]) + np.ptp(response.fitted))
             if len(gaps) > MAX_STEPS or moved.sum() == 1 < len(moved):
                 return self._irregular_steps(name, held)
             place = 0.0 if abs(high) < 1e-10 * np.ptp(observed) else float(f"{high:.9g}")
             side = "above" if low == place else "at"
-            steps[f"{name}[step {side} {place:.9g}]"] = self._mean(rise * moved[:, None])
-        values = as_numbers(self.placed.table[name])[self._rows]
-        slopes, steep = differences.slopes(
-            partial(self._along, name), values, self._fitted, observed, gaps
-        )
+            steps[f"{name}[step {side} {place:.9g}]"] = response.mean(name, rise * moved[:, None])
+        values = as_numbers(self.placed.table[name])[rows]
+        slopes, steep = response.slopes(name, values, observed, gaps)
         if self.method.endswith("ex"):
             slopes, steep = slopes * values[:, None], steep[values[steep] != 0]
         if len(steep):
@@ -305,7 +255,7 @@ class Effects:
             )
         if steps:
             self.notes.append(f"The effect of {name} is its slope between steps, which are listed.")
-        return {name: self._mean(slopes), **steps}
+        return {name: response.mean(name, slopes), **steps}
 
 
 def _describe(distinct: pd.Index, positions: Indices) -> str:

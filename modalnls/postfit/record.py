@@ -84,7 +84,7 @@ class Record:
 
     def named(self, marked: Mask) -> list[str]:
         """Name the solver's parameters that are marked, each name once."""
-        return list(dict.fromkeys(np.array(self.solver_names, dtype=object)[marked]))
+        return list(dict.fromkeys(self.solver_names[j] for j in np.flatnonzero(marked)))
 
     def with_covariance(self, kind: CovarianceType) -> "Record":
         """Return the same estimate with another covariance."""

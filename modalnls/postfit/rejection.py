@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special, stats
 
 from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.algebra import marked
 from modalnls.core.fit import Fit
 from modalnls.core.losses import Squared
 from modalnls.core.problem import Problem
@@ -115,7 +116,7 @@ def _lost_groups(record: Record) -> list[Group]:
         return []
     rejected, kind = (record.fit.weights < REJECTED) | record.outliers, record.options.cov_type
     lost = [
-        Group(0.0, name, _mask(rows, len(rejected)))
+        Group(0.0, name, marked(rows, len(rejected)))
         for name, rows in record.data.levels.items()
         if rejected[rows].mean() >= _WHOLLY
     ]
@@ -125,10 +126,6 @@ def _lost_groups(record: Record) -> list[Group]:
             Group(0.0, kind.describe(way, c), codes == c) for c in np.flatnonzero(gone).tolist()
         ]
     return lost
-
-
-def _mask(rows: Indices, n: int) -> Mask:
-    return np.bincount(rows, minlength=n) > 0
 
 
 def _describing_group(record: Record, rejected: Mask) -> Group | None:
@@ -141,13 +138,17 @@ def _describing_group(record: Record, rejected: Mask) -> Group | None:
 
 def _concentration(inside: Floats, sizes: Floats, count: int, n: int) -> Floats:
     """Kulldorff's likelihood ratio for groups of these sizes; 0 unless a group is telling."""
-    cells = (inside, sizes), (count - inside, n - sizes)
-    ratio = sum(special.xlogy(k, k / m) + special.xlogy(m - k, 1 - k / m) for k, m in cells)
-    ratio -= special.xlogy(count, count / n) + special.xlogy(n - count, 1 - count / n)
     telling = (inside >= _TELLING * np.maximum(sizes, count)) & (
         inside / sizes > 3 * (count - inside) / (n - sizes)
     )
-    return np.where(telling, np.nan_to_num(ratio), 0.0)
+    ratios, inside, sizes = np.zeros(telling.shape), inside[telling], sizes[telling]
+    if len(sizes):
+        cells = (inside, sizes), (count - inside, n - sizes)
+        found = [special.xlogy(k, k / m) + special.xlogy(m - k, 1 - k / m) for k, m in cells]
+        ratios[telling] = (
+            sum(found) - special.xlogy(count, count / n) - special.xlogy(n - count, 1 - count / n)
+        )
+    return ratios
 
 
 def _best_level(record: Record, rejected: Mask) -> Iterator[Group]:
@@ -156,32 +157,38 @@ def _best_level(record: Record, rejected: Mask) -> Iterator[Group]:
     if len(levels) and (ratios := _concentration(counts[:, 0], counts[:, 1], count, n)).max() > 0:
         (inside, size), name = counts[ratios.argmax()], list(levels)[ratios.argmax()]
         chance = stats.hypergeom.sf(inside - 1, n, count, size) * len(levels)
-        yield Group(chance, name, _mask(levels[name], n))
+        yield Group(chance, name, marked(levels[name], n))
 
 
 def _best_range(record: Record, rejected: Mask) -> Iterator[Group]:
     """Scan each column for the range, between two rejected rows, in which they gather most."""
     data, few = record.data, record.fit.problem.rows
     chosen = few.spaced(_SCANNED_ROWS) if len(few) > _SCANNED_ROWS else slice(None)
-    X, marked = data.X[chosen], rejected[chosen]
-    n, count = len(X), int(marked.sum())
+    X, bad = data.X[chosen], rejected[chosen]
+    n, count = len(X), int(bad.sum())
     if count < 3:
         return
-    ends = np.sort(X[marked], axis=0)[np.unique(np.linspace(0, count - 1, _ENDS).astype(int))]
+    ends = np.sort(X[bad], axis=0)[np.unique(np.linspace(0, count - 1, _ENDS).astype(int))]
     # By the range's first end, its last end, and the column.
-    sizes, inside = (
-        (part[:, None] <= ends).sum(axis=0) - (part[:, None] < ends).sum(axis=0)[:, None]
-        for part in (X, X[marked])
-    )
-    ratios = _concentration(inside * 1.0, sizes * 1.0, count, n)
+    sizes, inside = (_counts_between(part, ends) for part in (X, X[bad]))
+    ratios = _concentration(inside.astype(float), sizes.astype(float), count, n)
     first, last, j = best = np.unravel_index(ratios.argmax(), ratios.shape)
-    if ratios[best] > 3:
+    # A lower ratio is to be expected in one of so many ranges.
+    if ratios[best] > np.log(X.shape[1] * 2 * len(ends)):
         low, high, column = ends[first, j], ends[last, j], data.X[:, j]
         at_an_end = low <= X[:, j].min() or high >= X[:, j].max()
         ranges = X.shape[1] * (2 * len(ends) if at_an_end else max(n, len(ends) ** 2))
         name = f"from {low:.6g} to {high:.6g}" if low < high else f"= {low:.6g}"
         chance = stats.hypergeom.sf(inside[best] - 1, n, count, sizes[best]) * ranges
         yield Group(chance, f"{data.columns[j]} {name}", (low <= column) & (column <= high))
+
+
+def _counts_between(X: Floats, ends: Floats) -> Indices:
+    ordered = list(zip(np.sort(X.T, axis=1), ends.T, strict=True))
+    below = np.array([column.searchsorted(own) for column, own in ordered]).T
+    return (
+        np.array([column.searchsorted(own, "right") for column, own in ordered]).T - below[:, None]
+    )
 
 
 def _least_squares(fit: Fit, problem: Problem) -> Fit:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import patsy
-from scipy import linalg, stats
+from scipy import linalg, special, stats
 from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.stats import contrast
 
@@ -69,7 +69,7 @@ class Estimates(LikelihoodModelResults):
 
     def conf_int(self, alpha: float = 0.05) -> Floats:
         """Return each parameter's lower and upper limit at the level 1 - `alpha`."""
-        half = stats.t.isf(check_level(alpha) / 2, self.df_params) * self.bse
+        half = -special.stdtrit(self.df_params, check_level(alpha) / 2) * self.bse
         return np.column_stack([self.params - half, self.params + half])
 
     def quantile(self, alpha: float) -> float:

@@ -168,7 +168,9 @@ def _variance_ratio(equations: Equations) -> float:
     slopes = curvature / max(curvature.sum() / weight.sum(), 0.05)
     ratio = (share @ squares) / max(share @ slopes, 0.3)
     # Its standard error if the errors were alike in all rows.
-    noise = max(np.std(squares - slopes) * np.sqrt((share * weight) @ share), 1e-12)
+    gaps = squares - slopes
+    variance = max(gaps.dot(gaps) / len(gaps) - (gaps.sum() / len(gaps)) ** 2, 0.0)
+    noise = max((variance * (share * weight).dot(share)) ** 0.5, 1e-12)
     # Wilson and Hilferty's cube root makes a variance ratio nearly normal.
     z = 3 * (np.cbrt(ratio) - 1 + noise**2 / 9) / noise
     if not abs(z) > _OWN_DISPERSION_Z:

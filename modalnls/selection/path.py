@@ -20,11 +20,14 @@ from modalnls.selection.scores import PartialScores
 # The grid starts where a term with this t-value vanishes, and rises by this factor a step.
 _FIRST_T, _RATIO = 0.5, 1.2
 _MOST_STEPS = 50
-# Selection skips the first values, below which no criterion drops a term, and every second one.
-_SKIPPED = 3
+# Selection takes every second value, from the last at which only terms worth under this share of
+# their price can vanish.
+_SURELY_DROPPED = 0.5
 # Along the path only the zeros matter, so the solver stops this many standard errors short.
 _TOLERANCE = 0.1
 _MOST_ADMITTED = 20
+# Among more terms than this, dropping them one at a time would take most of a fit's time.
+_MANY_TERMS = 30
 # With this many rows for each parameter, the loss is nearly quadratic over a few standard errors,
 # which is as far as the walk goes. The last search then decides on the loss itself.
 _QUADRATIC_ROWS = 25
@@ -87,22 +90,25 @@ class Path:
         return replace(self._unit, alphas=alphas)
 
     @cached_property
-    def grid(self) -> Floats:
-        """Values of alpha, from one that drops next to nothing to one that drops every term."""
+    def _range(self) -> tuple[float, float]:
+        """The alphas at which a term with the t-value `_FIRST_T` can vanish, and all have."""
         unit, beta, gram = self._unit, self.pilot.beta[self.free], self._gram[0]
         widths, sizes = self._local.widths, np.maximum(unit.sizes(beta), 1e-300)
         # A term's standard error, and the curvature along it, in units of its size.
         variance = unit.members @ (unit.metric * invert(gram)).sum(axis=1) / widths
         variance = np.maximum(variance, 1e-300)
-        small = (
-            _FIRST_T * max(self.pilot.scale, self.pilot.problem.rows.resolution) * np.sqrt(variance)
-        )
-        low = self.penalty.vanishing_level(small / variance / unit.weight, small).min(
-            initial=np.inf
-        )
+        scale = max(self.pilot.scale, self.pilot.problem.rows.resolution)
+        small = _FIRST_T * scale * np.sqrt(variance)
+        low = self.penalty.vanishing_level(small / variance / unit.weight, small)
         pull = unit.members @ (unit.inverse_metric * gram).sum(axis=1) / widths * sizes
-        high = self.penalty.vanishing_level(pull / unit.weight, sizes).max(initial=0.0)
-        low = float(np.clip(low, 1e-12 * high, 0.1 * high)) if high > 1e-200 else 0.0
+        high = self.penalty.vanishing_level(pull / unit.weight, sizes)
+        return float(low.min(initial=np.inf)), float(high.max(initial=0.0))
+
+    @cached_property
+    def grid(self) -> Floats:
+        """Values of alpha, from one that drops next to nothing to one that drops every term."""
+        low, high = self._range
+        low = min(max(low, 1e-12 * high), 0.1 * high) if high > 1e-200 else 0.0
         # Below this, terms that the pilot left out would come flooding in.
         low = max(low, 1.02 * self._entry_alphas(self.pilot.beta).max()) or 1.0
         ratio = max(_RATIO, (high / low) ** (1 / _MOST_STEPS))
@@ -128,11 +134,22 @@ class Path:
             if self.terms.nonzero(beta) <= self.terms.required:
                 return
 
-    def __iter__(self) -> Iterator[tuple[float, Solution]]:
-        """Yield a coarser grid with rough solutions, until no term is left to drop."""
+    def rough(self, price: float) -> Iterator[tuple[float, Solution]]:
+        """Yield a coarser grid with rough solutions, for terms that cost at least `price`."""
         start: Floats | Expansion = self.pilot.beta
-        for alpha in self.grid[_SKIPPED::2].tolist():
-            solution = self.solve(alpha, start, self.rough_objective, tolerance=_TOLERANCE)
+        limit = min(self._range[0] * (_SURELY_DROPPED * price) ** 0.5 / _FIRST_T, self._range[1])
+        skipped = max(int((self.grid < limit).sum()) - 1, 0)
+        for alpha in self.grid[skipped::2].tolist():
+            shrinkage = replace(self.shrinkage(alpha), leaps=len(self.working) > _MANY_TERMS)
+            solution = solve(
+                self.rough_objective,
+                start,
+                self.free,
+                shrinkage,
+                tolerance=_TOLERANCE,
+                warm=True,
+                after=self.pilot.solution,
+            )
             yield alpha, solution
             start = solution.expansion
             if self.terms.nonzero(start.beta) <= self.terms.required:
@@ -141,7 +158,7 @@ class Path:
     def solve(
         self,
         alpha: float,
-        start: Floats | Expansion,
+        start: Floats,
         objective: Objective | None = None,
         exempt: Support = frozenset(),
         tolerance: float = TIGHT,
@@ -204,7 +221,7 @@ def _metric(gram: Floats, terms: Terms) -> Floats:
     fixed, metric = terms.free(frozenset()), np.zeros_like(gram)
     rest = _partial(gram, fixed)
     for columns, parents in zip(terms.columns, terms.parents, strict=True):
-        own = np.ix_(columns, columns)
+        own = columns[:, None], columns
         if parents:
             both = np.concatenate([columns, *(terms.columns[parent] for parent in parents)])
             local = _partial(rest[np.ix_(both, both)], np.arange(len(columns), len(both)))

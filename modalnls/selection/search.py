@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from modalnls._typing import Floats, Indices
-from modalnls.core.algebra import invert, solve_gram
+from modalnls.core.algebra import finite, invert, marked, solve_gram
 from modalnls.core.rows import MANY_ROWS
 from modalnls.core.solver import Solution
 from modalnls.core.terms import Support
@@ -27,7 +27,7 @@ def along_path(criterion: Criterion, path: Path) -> tuple[float, Support, Floats
     """Return the alpha with the best score, with its support and refit."""
     criterion, terms = criterion.on(path.rough_objective), criterion.terms
     tried = []
-    for alpha, solution in path:
+    for alpha, solution in path.rough((criterion.prices / terms.widths).min()):
         support = terms.closed(terms.nonzero(solution.beta))
         refit = criterion.refit(support, solution.beta)
         tried.append((criterion.score(support), alpha, support, refit.beta))
@@ -83,7 +83,7 @@ def _wald_ratios(criterion: Criterion, fit: Solution, free: Indices) -> Floats:
     """Each term's squared t-values at the pooled dispersion, over its price."""
     squares = np.zeros(len(fit.beta))
     squares[free] = fit.beta[free] ** 2 / invert(fit.expansion.gram).diagonal()
-    return criterion.terms.totals(np.nan_to_num(squares)) / criterion.pooled / criterion.prices
+    return criterion.terms.totals(finite(squares)) / criterion.pooled / criterion.prices
 
 
 def _removals(criterion: Criterion, support: Support, fit: Solution) -> Iterator[Support]:
@@ -92,7 +92,7 @@ def _removals(criterion: Criterion, support: Support, fit: Solution) -> Iterator
     free, inverse, forecasts = terms.free(support), invert(fit.expansion.gram), []
     for term in terms.removable(support):
         group, values = np.searchsorted(free, terms.columns[term]), fit.beta[terms.columns[term]]
-        pull = solve_gram(inverse[np.ix_(group, group)], values)
+        pull = solve_gram(inverse[group][:, group], values)
         cost = criterion.dispersion_of(frozenset([term]), support) * criterion.prices[term]
         forecasts.append((float(values @ pull) / cost, term, cost, inverse[:, group] @ pull))
     for wald_ratio, term, cost, move in sorted(forecasts, key=lambda row: row[:2]):
@@ -118,7 +118,7 @@ def _additions(criterion: Criterion, support: Support, fit: Solution) -> Iterato
     scores = PartialScores.at(pilot, terms, terms.free(support), fit.beta, fit.fitted).forecast()[0]
     # A score is blind to rows that this fit rejects; the pilot may know the term they need.
     hints = _wald_ratios(criterion, pilot.solution, pilot.free)
-    hints[(hints <= 0.5) | np.isin(np.arange(len(terms)), list(support))] = 0.0
+    hints[(hints <= 0.5) | marked(list(support), len(terms))] = 0.0
     forecasts = np.maximum(scores / criterion.pooled / criterion.prices, hints)
     for term in np.argsort(-forecasts)[:_MOST_ADDITIONS_TRIED].tolist():
         larger, n = terms.closed(support | {term}), len(pilot.used)

@@ -101,3 +101,21 @@ def test_an_incomplete_row_has_no_band(result, survey):
     bands = result.get_prediction(new).summary_frame()
     assert bands.isna().all(axis=1).tolist() == [False, True, False]
     assert_allclose(bands["mean"], result.predict(new))
+
+
+@pytest.mark.parametrize("method", ["dydx", "eyex", "dyex", "eydx"])
+@pytest.mark.parametrize("at", ["overall", "mean"])
+def test_the_short_way_for_an_index_equals_the_general_one(rng, at, method):
+    data = pd.DataFrame(rng.uniform(1, 2, (300, 4)), columns=list("abcd"))
+    data["f"] = rng.choice(list("pqr"), 300)
+    index = 0.5 * data.a * (data.f == "q") + np.log(data.b) + 0.3 * data.a * data.c
+    data["y"] = np.exp(index) + rng.normal(0, 0.05, 300)
+    formula = "y ~ a * f + log(b) + a * c + d"
+    short, general = (
+        PenalizedNLS.from_formula(formula, data, g).fit().get_margeff(at, method)
+        for g in (expmodel, lambda X, beta: np.exp(X @ beta))
+    )
+    assert short.names == general.names
+    assert short.margeff[-1] == general.margeff[-1] == 0
+    np.testing.assert_allclose(short.margeff, general.margeff, rtol=1e-6)
+    np.testing.assert_allclose(short.margeff_cov, general.margeff_cov, rtol=1e-4, atol=1e-12)

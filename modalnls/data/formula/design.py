@@ -1,6 +1,7 @@
 """Design matrices from patsy, within limits that are checked before anything is built."""
 
 from collections.abc import Callable, Collection
+from copy import copy
 from itertools import product
 from math import comb, prod
 from typing import Any
@@ -189,6 +190,24 @@ class Design:
         if others.all():
             return dummy_levels(X, self.columns)
         return levels | dummy_levels(X[:, others], list(np.array(self.columns)[others]))
+
+    def part(self, variable: str) -> tuple["Design", list[int]]:
+        """Return the design of the columns that are built from a variable, and their places."""
+        users = {label for label, f in self.factors.items() if variable in f.variables}
+        places = [
+            j
+            for term in self.terms
+            if not users.isdisjoint(term.factors)
+            for j in term.positions.tolist()
+        ]
+        part = copy(self)
+        part.columns = [self.columns[j] for j in places]
+        part._products = [self._products[j] for j in places]
+        labels = dict.fromkeys(label for factors in part._products for label, _, _ in factors)
+        part.factors = {label: self.factors[label] for label in labels}
+        part._levels = {k: self._levels[k] for k in labels if k in self._levels}
+        part._widths = {k: self._widths[k] for k in labels if k in self._widths}
+        return part, places
 
     def matrix(self, cells: dict[str, Any], rows: int, describe: Callable[[int], str]) -> Floats:
         """Return the design matrix, given each factor's cells and a way to name a row."""

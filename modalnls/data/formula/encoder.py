@@ -81,6 +81,15 @@ class FormulaEncoder:
             found[name] = order if set(order) >= set(levels) else levels
         return found
 
+    def part(self, variable: str) -> tuple["FormulaEncoder", list[int]]:
+        """Return the encoder of the columns that are built from a variable, and their places."""
+        places = [j for j, name in enumerate(self.plain) if name == variable]
+        part = FormulaEncoder(self.scope, {variable: self.plain[variable]} if places else {})
+        for prefix, design in self.designs.items():
+            part.designs[prefix], own = design.part(variable)
+            places += [self.span(prefix).start + j for j in own]
+        return part, places
+
     def learn(self, found: Found, drop_cols: Any) -> None:
         """Fix each design's columns, leaving out those named with or without their prefix."""
         given = [drop_cols] if isinstance(drop_cols, str) else drop_cols

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.algebra import finite
 from modalnls.core.losses import Modal
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
@@ -58,6 +59,8 @@ class Anchor:
     scale: float
     spread: Spread | None = None
     solution: Solution | None = None
+    #: An anchor whose studentized residuals serve as long as the fit and the rows are the same.
+    earlier: "Anchor | None" = None
 
     @classmethod
     def at(
@@ -89,21 +92,27 @@ class Anchor:
         problem = self.problem.with_spread(
             None if spread is None else spread.on(self.problem.rows, self.fitted)
         )
-        return replace(self, problem=problem, spread=spread, scale=scale or self.scale)
+        return Anchor(
+            problem, self.free, self.beta, self.fitted, scale or self.scale, spread, self.solution
+        )
 
     @cached_property
     def studentized(self) -> Studentized:
         """The residuals, times the precision."""
-        problem, n, k = self.problem, len(self.problem), len(self.free)
+        problem, n, k, earlier = self.problem, len(self.problem), len(self.free), self.earlier
+        if earlier is not None and earlier.problem is problem and earlier.fitted is self.fitted:
+            return earlier.studentized
         residuals, variance = problem.around(self.fitted), np.asarray(k / n)
         weight = Modal(NARROWEST * self.scale).at(residuals).weight
         weight = weight if problem.rows.counts is None else weight * problem.rows.counts
         if n <= max(MANY_ROWS, 50 * k):
-            gram = problem.gram(self.beta, self.free, weight)
-            variance = problem.prediction_variance(self.beta, self.free, gram)
+            variance = problem.own_variance(self.beta, self.free, weight)
         found, df = studentize(residuals, weight, variance), np.zeros(n)
-        df[informative(problem.rows)] = found.df[informative(problem.rows)]
-        return found._replace(df=df if problem.rows.counts is None else df * problem.rows.effective)
+        chosen = informative(problem.rows)
+        df[chosen] = found.df[chosen]
+        return Studentized(
+            *found[:2], df if problem.rows.counts is None else df * problem.rows.effective
+        )
 
     @property
     def undivided(self) -> Floats:
@@ -134,7 +143,7 @@ class Anchor:
                 anchor = replace(anchor, scale=scale)
             moved = abs(np.log(anchor.scale / before.scale)) + change if iteration else 1.0
             if moved < tolerance and precision <= tolerance:
-                break
+                return replace(anchor, earlier=before)
             # An error of e standard errors in the fit moves the scale by less than e / sqrt(n).
             precision = max(tolerance, 0.01 * min(moved, 1.0))
             solution = solve(
@@ -143,10 +152,18 @@ class Anchor:
                 self.free,
                 tolerance=0.3 * min(precision, 0.03) * len(rows) ** 0.5,
                 max_iterations=100,
-                warm=iteration > 0,
+                warm=anchor.solution is not None,
                 after=anchor.solution,
             )
-            anchor = replace(anchor, beta=solution.beta, fitted=solution.fitted, solution=solution)
+            anchor = Anchor(
+                anchor.problem,
+                self.free,
+                solution.beta,
+                solution.fitted,
+                anchor.scale,
+                anchor.spread,
+                solution,
+            )
         return anchor
 
     @property
@@ -171,9 +188,10 @@ class Errors(NamedTuple):
     def log_likelihood(self, looser: Floats, counts: Floats) -> float:
         """Take each row as normal, or else an outlier at the scale `looser`, at the best odds."""
         odds = np.exp(-0.5 * np.minimum(self.z**2, 1e3)) * (looser / self.deviations)
-        odds, share = np.nan_to_num(odds * (_OUTLIER_RANGE / np.sqrt(2 * np.pi))), 0.1
+        odds, share = finite(odds * (_OUTLIER_RANGE / np.sqrt(2 * np.pi))), 0.1
+        parts = counts / counts.sum()
         for _ in range(6):
-            share = max(counts @ (share / (share + (1 - share) * odds)) / counts.sum(), 0.01)
+            share = max(float(parts.dot(1.0 / (1.0 + (1 / share - 1) * odds))), 0.01)
         return float(counts @ np.log(share + (1 - share) * odds))
 
     def overfit(self, parameters: int) -> float:

@@ -11,8 +11,8 @@ from modalnls.core.losses import Modal
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.rows import representative
-from modalnls.core.solver import solve
-from modalnls.estimators.base import REJECTED, ROUGH, Estimator, Stage, Start, TuningCurve
+from modalnls.core.solver import LOOSE, solve
+from modalnls.estimators.base import FINAL, REJECTED, ROUGH, Estimator, Stage, Start, TuningCurve
 from modalnls.estimators.modal import bandwidth as bandwidths
 from modalnls.estimators.modal.anchor import Anchor
 from modalnls.estimators.modal.search import Search
@@ -28,6 +28,9 @@ from modalnls.inference.equations import Block, Equations
 
 # The estimate hardly depends on the scale, so this leaves it right to about nine digits.
 _ANCHOR_TOLERANCE = 1e-6
+# A spread that was chosen on the pilot stands if selection moves the fit by this share of a
+# variance.
+_SAME_RESIDUALS = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +69,9 @@ class ModalRegression(Estimator):
         assert isinstance(fit, ModalFit) and fit.suspects is not None
         search, used = Search(fit.problem.with_spread(None), start, fit.suspects), fit.used
         anchor = Anchor(used, free, beta, used.fitted(beta), fit.scale, fit.spread, fit.solution)
-        return self._tune(search, *search.gather(fit.kept, anchor), stage)
+        same = len(free) < len(fit.free) and _has_same_residuals(fit, anchor.fitted)
+        kept, anchor = search.gather(fit.kept, anchor)
+        return self._tune(search, kept, anchor, stage, not same)
 
     def _with_spread(self, anchor: Anchor, factors: Sequence[Indices] | None = None) -> Anchor:
         if self.spread_rule == "constant" or not isinstance(self.bandwidth_rule, str):
@@ -75,22 +80,22 @@ class ModalRegression(Estimator):
         additive = isinstance(g := anchor.problem.g, Absorbed) and isinstance(g.inner, Linear)
         return choose_spread(anchor, factors, self.spread_rule == "varying", not additive)
 
-    def _tune(self, search: Search, kept: Mask, anchor: Anchor, stage: Stage) -> Fit:
-        problem, suspects, tolerance, free = (
-            search.problem,
-            search.suspects,
-            stage.tolerance,
-            anchor.free,
-        )
+    def _tune(
+        self, search: Search, kept: Mask, anchor: Anchor, stage: Stage, chooses_spread: bool = True
+    ) -> Fit:
+        problem, suspects, free = search.problem, search.suspects, anchor.free
+        # Rows that are still out may yet return, and the procedure solves exactly after that.
+        tolerance = stage.tolerance if kept.all() or stage is not FINAL else LOOSE
         if not isinstance(self.bandwidth_rule, str):
             used, loss = anchor.problem, Modal(self.bandwidth_rule)
             solution = solve(Objective(used, loss), anchor.beta, free, tolerance=tolerance)
             scale = robust_scale(used.rows, used.around(solution.fitted), len(free))
             return ModalFit(problem, kept, loss, free, solution, scale, None, suspects)
-        accuracy = max(tolerance, _ANCHOR_TOLERANCE)
-        settled = anchor.settled(accuracy)
-        # A rough fit may lack terms, whose effects would pass for a spread along their columns.
-        anchor = self._with_spread(settled, None if stage is ROUGH else search.start.factors)
+        accuracy = max(stage.tolerance, _ANCHOR_TOLERANCE)
+        anchor = settled = anchor.settled(accuracy)
+        if chooses_spread:
+            # A rough fit may lack terms, whose effects would pass for a spread along their columns.
+            anchor = self._with_spread(settled, None if stage is ROUGH else search.start.factors)
         if anchor is not settled:
             # Under another spread, other rows may be explained.
             kept, anchor = search.gather(kept, anchor)
@@ -102,7 +107,7 @@ class ModalRegression(Estimator):
             spread[kept] = used.spread
             problem = problem.with_spread(spread)
         if self.bandwidth_rule == "mode":
-            loss, solution = bandwidths.narrow(used, anchor.beta, scale, free, tolerance)
+            loss, solution = bandwidths.narrow(used, anchor.beta, scale, free, stage.tolerance)
         else:
             loss = bandwidths.efficient(
                 representative(anchor.studentized.residuals, used.rows.counts), scale, stage
@@ -157,3 +162,9 @@ class ModalRegression(Estimator):
             f"The bandwidth rejects {rejected} of the {n} rows, so the fit describes a minority of "
             "the data. Try a wider bandwidth or another start."
         )
+
+
+def _has_same_residuals(fit: Fit, fitted: Floats) -> bool:
+    moves = np.abs(fitted - fit.solution.fitted) * fit.used.precision / fit.scale
+    weight = fit.terms.weight
+    return bool(weight @ np.minimum(moves, 1e3) ** 2 < _SAME_RESIDUALS * weight.sum())

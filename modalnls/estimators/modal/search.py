@@ -29,6 +29,8 @@ from modalnls.estimators.start import robust_start, rough_start
 
 # A tight fit to part of the rows must beat the loose one by this much log-likelihood.
 _EARNED = 1.5
+# It is the same fit if it has this share of the scale, and lies this many scales away on average.
+_SAME_SCALE, _SAME_FIT = 0.85, 0.4
 # Holding out no more than this share of the rows needs no second opinion.
 _FEW_ROWS = 0.03
 # A suspect row returns within this many standard deviations of its prediction error.
@@ -38,6 +40,8 @@ _LARGEST_MOVE = 2.0
 # A prediction variance this large, in error variances, means that no other row informs the fit.
 _UNINFORMED = 1e5
 _MOST_ROUNDS = 12
+# A fit to this many times the search's rows saves several passes over all of them.
+_STEP_UP = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,13 +67,18 @@ class Search:
         problem, start, trusted = self.problem, self.start, ~self.suspects.rows
         if start.exact is not None:
             return self, trusted, Anchor.at(problem, start.exact, free)
-        inner = problem.subset(trusted).thinned(search_rows(len(free)))
+        screened = problem.subset(trusted)
+        inner = screened.thinned(search_rows(len(free)))
         base = rough_start(inner, start.guesses(inner, free), free)
         # Under one scale, a search would favour the rows with the least spread and fit them alone.
         loose = with_spread(Anchor.at(inner, base, free, None, LOOSE)).settled(ROUGHLY)
         beta = robust_start(loose.problem, base if loose.spread is None else loose.beta, free)
-        tight = Anchor.at(loose.problem, beta, free, loose.spread, TIGHT).settled(ROUGHLY)
-        kept, anchor = self.gather(trusted, tight if _is_earned(tight, loose) else loose)
+        tight, anchor = Anchor.at(loose.problem, beta, free, loose.spread, TIGHT), loose
+        if not _is_alike(tight, loose) and _is_earned(tight := tight.settled(ROUGHLY), loose):
+            anchor = tight
+        if len(problem) > 2 * _STEP_UP * len(inner):
+            anchor = anchor.on(screened.thinned(_STEP_UP * len(inner))).settled(ROUGHLY)
+        kept, anchor = self.gather(trusted, anchor)
         if (~kept).mean() > _FEW_ROWS and len(problem) <= search_rows(len(free)):
             # The rows that are still out may only be the far end of a curve, or of its spread.
             base = rough_start(problem, [anchor.beta, *start.guesses(problem, free)], free)
@@ -112,6 +121,11 @@ def is_welcome(errors: Floats, variance: Floats, weight: Floats) -> Mask:
     """Mark the rows whose studentized errors are ordinary, and would hardly move the fit."""
     harmless = errors**2 * variance / (1 + (1 - weight) * variance) < _LARGEST_MOVE**2
     return harmless & (np.abs(errors) < _RETURN_CUTOFF)
+
+
+def _is_alike(tight: Anchor, loose: Anchor) -> bool:
+    moves = np.abs(tight.fitted - loose.fitted) * loose.problem.precision / loose.scale
+    return tight.scale > _SAME_SCALE * loose.scale and np.minimum(moves, 10).mean() < _SAME_FIT
 
 
 def _is_earned(tight: Anchor, loose: Anchor, rows: Mask | None = None) -> bool:

@@ -1,7 +1,7 @@
 """The relative spread v of each row's error: log v is linear in features of the fit and columns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -60,15 +60,18 @@ class Spread:
 
     def joined(self, other: "Spread") -> "Spread":
         """Add another spread's features."""
-        return replace(self, **{k: np.r_[v, other._arrays[k]] for k, v in self._arrays.items()})
+        arrays: Any = {k: np.append(v, getattr(other, k)) for k, v in self._arrays.items()}
+        return replace(self, **arrays)
 
     @property
     def _arrays(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "constant"}
+        return {name: values for name, values in vars(self).items() if name != "constant"}
 
     def raw(self, X: Floats, fitted: Floats) -> Floats:
         """Return each feature's source, with a row for each feature."""
-        return np.where((self.sources == FIT)[:, None], fitted, X.T[self.sources])
+        raw = X.T[self.sources]
+        raw[self.sources == FIT] = fitted
+        return raw
 
     def features(self, raw: Floats) -> Floats:
         """Transform the sources."""

@@ -83,7 +83,7 @@ class _Search:
         columns = self.X[:, : self.X.shape[1] - anchor.problem.g.label_columns]
         listed = _candidates(columns, anchor.fitted, factors)
         self.candidates = listed if along_fit else listed.take(listed.sources != FIT)
-        self.multiplicity = 2 * np.log(max(len(np.unique(self.candidates.terms)), 8))
+        self.multiplicity = 2 * np.log(max(len(set(self.candidates.terms.tolist())), 8))
 
     def price(self, spread: Spread, term: int) -> float:
         """Return what a term costs: log n for each feature, and 2 log p for the search."""
@@ -110,7 +110,7 @@ class _Search:
     def extended(self, anchor: Anchor, forced: bool) -> Anchor | None:
         """Return the fit with one further term, if one pays when each side has its own fit."""
         current, df = anchor.spread or Spread.of([]), anchor.studentized.df.sum()
-        if len(np.unique(current.terms)) >= min(_MOST_TERMS, df // _FEWEST_DF) and not forced:
+        if len(set(current.terms)) >= min(_MOST_TERMS, df // _FEWEST_DF) and not forced:
             return None
         for larger, price in self._proposals(anchor, current, forced):
             larger, smaller = larger.settled(ROUGHLY), anchor.settled(ROUGHLY)
@@ -133,11 +133,11 @@ class _Search:
             beta = least_absolute(weighed, anchor.beta, anchor.free, 8)
             yield Anchor.at(weighed, beta, anchor.free, power, LOOSE), power_price(self.n)
         along_fit = candidates.sources == FIT
-        taken = np.isin(candidates.terms, current.terms) | (along_fit & (FIT in current.sources))
+        if forced or len(current.terms):
+            taken = np.isin(candidates.terms, current.terms) | along_fit & (FIT in current.sources)
+            candidates = candidates.take(along_fit if forced else ~taken)
         trials = []
-        for term in self._promising(
-            anchor, candidates.take(along_fit if forced else ~taken), forced
-        ):
+        for term in self._promising(anchor, candidates, forced):
             larger = self._estimated(anchor, current.joined(term))
             trials.append(
                 (_on_residuals_of(anchor, larger, anchor), self.price(term, term.terms[0]), larger)
@@ -157,7 +157,8 @@ class _Search:
         scores -= df @ scores / df.sum()
         features -= (features @ df / df.sum())[:, None]
         variances = features**2 @ df * (df @ scores**2 / df.sum())
-        statistics = np.nan_to_num((features @ (df * scores)) ** 2 / variances, posinf=0.0)
+        statistics = (features @ (df * scores)) ** 2 / variances
+        statistics[~np.isfinite(statistics)] = 0.0
         terms, places = np.unique(candidates.terms, return_inverse=True)
         prices = np.log(self.n) * np.bincount(places) + self.multiplicity * (terms != _POWER)
         ratios = np.bincount(places, statistics) / prices
@@ -195,7 +196,7 @@ def _shared_slopes(features: Floats, z: Floats) -> tuple[Floats, bool]:
         inverse = invert(design[side].T @ design[side])
         slopes.append((inverse @ (sizes[side] @ design[side]))[:-1])
         variance += inverse.diagonal()[:-1]
-    shared, gaps = np.median([*slopes, 0 * variance], axis=0), np.abs(slopes[0] - slopes[1])
+    shared, gaps = np.sort([*slopes, 0 * variance], axis=0)[1], np.abs(slopes[0] - slopes[1])
     signs = np.sign(z[np.abs(z) > OUTLIER_CUTOFF])
     differ = (gaps**2 / variance).sum() > special.chdtri(len(gaps), 0.005)
     differ |= abs(signs.sum()) == len(signs) >= 5

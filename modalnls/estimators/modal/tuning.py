@@ -6,7 +6,7 @@ scale's equations are stacked with its own (Croux, Dhaene and Hoorelbeke 2003).
 
 import numpy as np
 
-from modalnls.core.algebra import factorize
+from modalnls.core.algebra import factorize, finite
 from modalnls.core.fit import Fit
 from modalnls.core.rows import representative
 from modalnls.estimators.modal.bandwidth import dependence
@@ -30,7 +30,7 @@ def scale_block(fit: Fit, equations: Equations, bandwidth: float) -> Block | Non
     if isinstance(fit.spread, Spread):
         features = fit.spread.features(fit.spread.raw_of(fit.problem.rows, fit.fitted)).T
         design = np.hstack([design, features])
-    design = np.nan_to_num(design) @ factorize(np.nan_to_num(design), counts)[0]
+    design = finite(design) @ factorize(finite(design), counts)[0]
     z = np.clip(fit.residuals / fit.scale, -20, 20)
     scores, slopes = scale_influence(z * z)
     scores = counts * (scores - counts @ scores / counts.sum())

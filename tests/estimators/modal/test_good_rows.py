@@ -194,7 +194,9 @@ def test_the_summary_says_when_the_average_effect_differs(rng):
 
 def test_a_row_that_least_squares_passes_through_is_named():
     with pytest.warns(RejectionWarning, match="row 76.*lotsize is 0.00[12]"):
-        fit("price ~ lotsize + sqrft + bdrms", load("wooldridge/hprice1")).fit(None)
+        fit("price ~ lotsize + sqrft + bdrms", load("wooldridge/hprice1")).fit(
+            None, spread="constant"
+        )
 
 
 def test_weights_that_matter_are_a_sign_of_a_wrong_curve():

@@ -1,0 +1,189 @@
+"""The fit and its gradient as one variable moves, at a cost that is free of the other columns."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from modalnls._typing import Floats, Indices
+from modalnls.data.dataset import Dataset, Encoder
+from modalnls.postfit import differences
+from modalnls.postfit.record import Record
+
+# Relative to the index; it balances rounding against truncation in a central difference.
+_STEP = 1e-5
+
+
+@dataclass(frozen=True)
+class Placed:
+    """The rows of a table, which count by `counts`, with their X. If `pooled`, X has one row.
+
+    `parts` has the encoder and the places of each variable's columns; the encoder is None if they
+    are the variable itself.
+    """
+
+    table: pd.DataFrame
+    parts: Mapping[str, tuple[Encoder | None, list[int]]]
+    X: Floats
+    counts: Floats | None
+    pooled: bool = False
+
+    def at(self, data: Dataset, table: pd.DataFrame, pooled: bool) -> "Placed":
+        """Give the rows other values. Pooled rows have typical controls and absorbed levels."""
+        counts = self.counts if len(table) == len(self.table) else None
+        placed = replace(self, table=table, counts=counts, pooled=pooled)
+        further = data.typical[None] if pooled else self.X[:, data.X.shape[1] :]
+        return replace(placed, X=np.hstack([placed._encode(data.encoder, table), further]))
+
+    @cached_property
+    def shares(self) -> Floats:
+        """Each row of X's weight in an average."""
+        counts = np.ones(len(self.X)) if self.pooled or self.counts is None else self.counts
+        return counts / counts.sum()
+
+    def _encode(self, encoder: Encoder, table: pd.DataFrame) -> Floats:
+        X, rows = encoder.encode(table)
+        if not rows.used.all():
+            raise ValueError("A term of the formula has no value there.")
+        # As in Stata, a factor is at its mean when each dummy is at its share.
+        return X[:1] + np.average(X - X[:1], 0, self.counts) if self.pooled else X
+
+    def columns(self, name: str, rows: Indices, values: Any) -> Floats:
+        """Return the variable's own columns in these rows, with a value of it for each."""
+        encoder, places = self.parts[name]
+        if encoder is None:
+            return np.tile(np.asarray(values, dtype=float)[:, None], len(places))
+        table = self.table[encoder.variables]
+        if self.pooled:
+            return np.vstack([self._encode(encoder, table.assign(**{name: v})) for v in values])
+        table = table.take(rows).reset_index(drop=True)
+        table[name] = values
+        return self._encode(encoder, table)
+
+    def at_each(self, name: str, values: Any) -> Iterator[Floats]:
+        """Yield its columns with every row at each value; as one row, if the rows agree."""
+        encoder, rows = self.parts[name][0], np.arange(len(self.X))
+        if encoder is None or encoder.variables == [name]:
+            yield from self.columns(name, np.zeros(len(values), int), pd.Series(values).array)[
+                :, None
+            ]
+        else:
+            for value in values:
+                yield self.columns(name, rows, pd.Series([value]).repeat(len(rows)).array)
+
+    def moved(self, name: str, rows: Indices, columns: Floats) -> Floats:
+        """Return these rows of X, with the variable's columns replaced."""
+        X = self.X[rows]
+        X[:, self.parts[name][1]] = columns
+        return X
+
+
+class Response:
+    """g, or its logarithm, on the placed rows. An effect is a value, then its gradient."""
+
+    def __init__(self, record: Record, placed: Placed, logs: bool) -> None:
+        self.g, self.beta = record.fit.problem.g, record.fit.beta
+        self.estimated, self.placed, self.logs = record.covariance.estimated, placed, logs
+        self.rows = np.arange(len(placed.X))
+        value = self.g.value(placed.X, self.beta)
+        self.fitted = np.log(np.abs(value)) if logs else value
+
+    @staticmethod
+    def of(record: Record, placed: Placed, logs: bool) -> "Response":
+        """Take the shorter way if g has a linear index."""
+        return (_IndexResponse if record.fit.problem.g.split() else Response)(record, placed, logs)
+
+    def along(self, name: str, rows: Indices, values: Any) -> Floats:
+        """Return the fit in these rows, and then columns in which its gradient is linear."""
+        return self._at(name, rows, self.placed.columns(name, rows, values))
+
+    def _at(self, name: str, rows: Indices, columns: Floats) -> Floats:
+        X = self.placed.moved(name, rows, columns)
+        value, jacobian = self.g.linearize(X, self.beta, self.estimated)
+        if self.logs:
+            value, jacobian = np.log(np.abs(value)), jacobian / value[:, None]
+        return np.column_stack([value, jacobian])
+
+    def slopes(
+        self, name: str, values: Floats, observed: Floats, gaps: Floats
+    ) -> tuple[Floats, Indices]:
+        """Differentiate what `along` returns, as `differences.slopes` does."""
+        return differences.slopes(partial(self.along, name), values, self.fitted, observed, gaps)
+
+    def mean(self, name: str, changes: Floats) -> Floats:
+        """Return the effect, given every row's change in what `along` returns."""
+        return self.placed.shares @ changes
+
+    def means(self, name: str, values: Any) -> Floats:
+        """Return the average fit and its gradient, with every row at each of these values."""
+        found = (self._at(name, self.rows, part) for part in self.placed.at_each(name, values))
+        return np.array([self.mean(name, each) for each in found])
+
+
+class _IndexResponse(Response):
+    """The gradient is a factor times a row of `matrix`, which a variable moves in a few places."""
+
+    def __init__(self, record: Record, placed: Placed, logs: bool) -> None:
+        super().__init__(record, placed, logs)
+        parts = self.g.split()
+        assert parts is not None
+        self.link, index = parts
+        self.index, _, self.matrix = index.factored(placed.X, self.beta, self.estimated)
+        names = record.data.columns + record.data.controls
+        columns = np.array([parameter.column for parameter in self.g.parameters(names)])
+        self.coefficients, self.position = np.zeros(len(names)), np.full(len(names), -1)
+        self.coefficients[columns] = self.beta
+        self.position[columns[self.estimated]] = np.arange(len(self.estimated))
+
+    def _linked(self, index: Floats) -> tuple[Floats, Floats]:
+        value = self.link.link(index)
+        slope = self.link.slope(index, value)
+        factor = np.ones(len(index)) if slope is None else slope
+        return (np.log(np.abs(value)), factor / value) if self.logs else (value, factor)
+
+    def _at(self, name: str, rows: Indices, columns: Floats) -> Floats:
+        places = self.placed.parts[name][1]
+        moves = columns - self.placed.X[rows[:, None], places]
+        value, factor = self._linked(self.index[rows] + moves @ self.coefficients[places])
+        # Stacked this way, each column is contiguous.
+        return np.vstack([value, factor, moves.T * factor]).T
+
+    @cached_property
+    def _by_index(self) -> Floats:
+        """The derivatives of the fit and of the factor by the index."""
+        step = _STEP * np.maximum(np.abs(self.index), 0.01)
+        low, middle, high = (self._linked(self.index + k * step)[1] for k in (-1, 0, 1))
+        return np.array([middle, (high - low) / (2 * step)])
+
+    def slopes(
+        self, name: str, values: Floats, observed: Floats, gaps: Floats
+    ) -> tuple[Floats, Indices]:
+        encoder, places = self.placed.parts[name]
+        if encoder is not None:
+            return super().slopes(name, values, observed, gaps)
+        chained = self._by_index * self.coefficients[places].sum()
+        return np.vstack([chained, *[self._by_index[0]] * len(places)]).T, self.rows[:0]
+
+    def _gradient(self, name: str, factors: Floats, own: Floats) -> Floats:
+        gradient = factors @ self.matrix if factors.any() else np.zeros(len(self.estimated))
+        position = self.position[self.placed.parts[name][1]]
+        gradient[position[position >= 0]] += own[position >= 0]
+        return gradient
+
+    def mean(self, name: str, changes: Floats) -> Floats:
+        means, factors = self.placed.shares @ changes, self.placed.shares * changes[:, 1]
+        return np.append(means[0], self._gradient(name, factors, means[2:]))
+
+    def means(self, name: str, values: Any) -> Floats:
+        places, shares, found = self.placed.parts[name][1], self.placed.shares, []
+        own, slopes = self.placed.X[:, places], self.coefficients[places]
+        rest = self.index - own @ slopes
+        for columns in self.placed.at_each(name, values):
+            value, factor = self._linked(rest + columns @ slopes)
+            factors = shares * factor
+            moved = factors @ columns if len(columns) > 1 else factors.sum() * columns[0]
+            found.append([shares @ value, *self._gradient(name, factors, moved - factors @ own)])
+        return np.array(found)
