@@ -42,6 +42,10 @@ class RejectedGroupWarning(RejectionWarning, IdentificationWarning):
     """A whole level or cluster is rejected, so the fit says little about it."""
 
 
+class LeverageWarning(RejectionWarning):
+    """The fit follows a separate group of rows, which the other rows' fit would reject."""
+
+
 class SpreadWarning(ModalNLSWarning):
     """The estimates depend on how the fitted spread weighs the rows, a sign of a wrong g."""
 

@@ -47,6 +47,11 @@ class Layout:
         terms = [term._replace(positions=positions) for term, positions in parts if len(positions)]
         return Layout([self.names[j] for j in kept], terms, self.intercepts[kept])
 
+    def named(self, chosen: Mask) -> list[str]:
+        """Name the chosen parameters, with a term's name in place of several of its own."""
+        parts = [(term, term.positions[chosen[term.positions]]) for term in self.terms]
+        return [t.name if len(p) > 1 else self.names[p[0]] for t, p in parts if len(p)]
+
     def mask(self, names: Any, argument: str) -> Mask:
         """Mark the parameters that a list of parameter or term names covers."""
         if isinstance(names, str):

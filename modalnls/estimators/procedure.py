@@ -64,14 +64,6 @@ class Trace(NamedTuple):
     converged: Mask
 
 
-class Penalized(NamedTuple):
-    """The penalized solution at the chosen alpha, and the terms that the last search changed."""
-
-    beta: Floats
-    added: tuple[str, ...] = ()
-    dropped: tuple[str, ...] = ()
-
-
 @dataclass(frozen=True)
 class Estimate:
     """What a procedure found.
@@ -86,6 +78,8 @@ class Estimate:
         These compute what selection did not need exactly: the whole path, and its chosen point.
     pilot : Fit or None
         The fit before selection, if there was any.
+    added, dropped : tuple of str
+        The terms that the last search changed, after the path.
     controls, untested : tuple of str
         The terms that were kept because they predict a term in focus, or could not be judged.
     doubts : tuple of str
@@ -100,8 +94,10 @@ class Estimate:
     shrunk: Mask
     alpha: float = 0.0
     trace: Callable[[], Trace] | None = field(default=None, repr=False)
-    penalized: Callable[[], Penalized] | None = field(default=None, repr=False)
+    penalized: Callable[[], Floats] | None = field(default=None, repr=False)
     pilot: Fit | None = field(default=None, repr=False)
+    added: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
     controls: tuple[str, ...] = ()
     untested: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
@@ -265,21 +261,21 @@ class Procedure:
             trace = partial(Trace, alphas, params, losses, converged)
         else:
             alpha, support, beta = search.along_path(criterion, path)
+        on_path = support
+        if options.criterion != "cv":
             support, beta = search.stepwise(criterion, support, beta)
         if terms.focus:
             support, beta = search.with_confounders(criterion, support, beta)
         options.announce(STAGES[2])
         fit = estimator.retune(pilot, self.start, beta, terms.free(support), FINAL)
-        beside = partial(_beside, path, alpha, support, estimator)
-        return Estimate(_finish(fit, estimator), unshrunk, alpha, trace, beside, pilot)
+        penalized = partial(_solved_at, path, alpha, estimator)
+        changes = terms.named(support - on_path), terms.named(on_path - support)
+        return Estimate(_finish(fit, estimator), unshrunk, alpha, trace, penalized, pilot, *changes)
 
 
-def _beside(path: Path, alpha: float, support: Support, estimator: Estimator) -> Penalized:
-    """Solve at the chosen alpha, and compare its terms with the `support` that was reported."""
+def _solved_at(path: Path, alpha: float, estimator: Estimator) -> Floats:
     with np.errstate(all="ignore"):
-        beta = _penalized(path, alpha, path.pilot.beta, estimator)[0].beta
-    before = path.terms.nonzero(beta)
-    return Penalized(beta, path.terms.named(support - before), path.terms.named(before - support))
+        return _penalized(path, alpha, path.pilot.beta, estimator)[0].beta
 
 
 def _penalized(path: Path, alpha: float, beta: Floats, estimator: Estimator) -> tuple[Fit, Mask]:

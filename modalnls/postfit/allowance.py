@@ -29,8 +29,9 @@ _SHARES = (1.0, 0.5, 0.2, 0.05, 0.0)
 # An effect in focus was promised an interval that holds, so it is widened from this share on.
 _FOCUS_SHARE = 0.2
 _MOST_NAMED = 5
-# A forecast of Delta below this share of what would widen any term spares a pass over the rows.
-_NEGLIGIBLE = 0.1
+# V_gamma takes a pass over the rows, which is spared if this many times its forecast widens
+# nothing.
+_MARGIN = 10.0
 
 
 def with_allowance(
@@ -42,7 +43,7 @@ def with_allowance(
         return plain
     if (omitted := _Omitted.of(fit, terms, kept)) is None:
         return plain
-    if omitted.forecast(plain).max() < _NEGLIGIBLE * (_FOCUS_SHARE if terms.focus else 1):
+    if omitted.forecast(plain).max() < (_FOCUS_SHARE if terms.focus else 1):
         return plain
     shown = procedure.parameters(fit).shown
     constant = (kept >= shown) | np.isin(kept, np.flatnonzero(intercepts))
@@ -118,10 +119,10 @@ class _Omitted:
         return cls(fit, kept, dropped, gram[:k, :k], regression, inverse, step)
 
     def forecast(self, plain: Covariance) -> Floats:
-        """Return Delta over each variance, as it would be with errors that are all alike."""
+        """Bound Delta over each variance, from what it would be with errors that are all alike."""
         spread = np.einsum("ij,ij->i", self.regression @ self.inverse, self.regression)
         moves = (self.regression @ self.step) ** 2 / (plain.root**2).sum(axis=1)
-        return np.asarray(spread / invert(self.gram).diagonal() + moves)
+        return np.asarray(_MARGIN * spread / invert(self.gram).diagonal() + moves)
 
     def root(self, kind: CovarianceType) -> Floats:
         """Return a root of Delta, with V_gamma from this type of covariance."""

@@ -97,11 +97,11 @@ def spread_findings(record: Record) -> Iterator[ModalNLSWarning]:
     low, high = np.quantile(fit.problem.spread, [0.05, 0.95])
     if high > _UNEVEN * low and weighting_test(fit, free, kind) < _WEIGHTING_LEVEL:
         even = _least_squares(fit, fit.problem.with_spread(None).weighted(fit.weights))
-        if (found := _moves_to(record, even))[1].max() > _MATERIAL:
+        if (found := moves_to(record, even))[1].max() > _MATERIAL:
             yield SpreadWarning(
                 "The estimates depend on how the rows are weighed, so g misses the data's shape "
                 f"somewhere. The errors' spread differs {high / low:.0f}-fold, and the fit follows "
-                f"the rows where it is small. With a constant spread, {_changes(record, *found)}."
+                f"the rows where it is small. With a constant spread, {changes(record, *found)}."
             )
 
 
@@ -206,10 +206,10 @@ def _moves(record: Record, rows: Mask) -> tuple[Floats, Floats]:
         if falls.max() > (4 + np.log(len(terms))) * dispersion(wider):
             free = terms.free(terms.closed(support | {int(falls.argmax())}))
             wider = wider.solved(wider.beta, free)
-    return _moves_to(record, wider)
+    return moves_to(record, wider)
 
 
-def _moves_to(record: Record, other: Fit) -> tuple[Floats, Floats]:
+def moves_to(record: Record, other: Fit) -> tuple[Floats, Floats]:
     """Return another fit's values, and their distances in this fit's standard errors."""
     reported = Reported.of(record)
     if not np.isfinite(other.solution.loss):
@@ -220,10 +220,10 @@ def _moves_to(record: Record, other: Fit) -> tuple[Floats, Floats]:
 
 
 def _with_rows(record: Record, rows: Mask) -> str:
-    return f"With those rows in, {_changes(record, *_moves(record, rows))}."
+    return f"With those rows in, {changes(record, *_moves(record, rows))}."
 
 
-def _changes(record: Record, values: Floats, moves: Floats) -> str:
+def changes(record: Record, values: Floats, moves: Floats) -> str:
     """Say which estimates move most."""
     if np.isnan(values).any():
         return "there is no finite fit"

@@ -15,7 +15,7 @@ from statsmodels.base import wrapper
 from statsmodels.base.model import LikelihoodResultsWrapper
 
 from modalnls._typing import Floats
-from modalnls.estimators.procedure import Penalized, Trace
+from modalnls.estimators.procedure import Trace
 from modalnls.exceptions import ModalNLSWarning
 from modalnls.inference.clusters import whole_units
 from modalnls.postfit import arguments
@@ -120,7 +120,7 @@ class Fitted(Estimates, ABC):
     @property
     def params_penalized(self) -> Floats:
         """The penalized solution at `alpha`. With a numeric `alpha` it is `params`."""
-        return self.record.parameters.values(self.penalized.beta)
+        return self.record.parameters.values(self.penalized)
 
     @property
     def _selectable(self) -> list[str]:
@@ -151,10 +151,10 @@ class Fitted(Estimates, ABC):
         return Trace(np.zeros(1), beta[None], np.full(1, np.nan), np.array([self.converged]))
 
     @cached_property
-    def penalized(self) -> Penalized:
+    def penalized(self) -> Floats:
         """The penalized solution at `alpha`, in the solver's parameters."""
         solve = self.record.estimate.penalized
-        return Penalized(self.record.fit.beta) if solve is None else solve()
+        return self.record.fit.beta if solve is None else solve()
 
     @property
     def path(self) -> pd.DataFrame:

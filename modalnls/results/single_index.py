@@ -148,7 +148,8 @@ class IndexResults(Fitted):
             ("Functions kept:", f"{self._functions.sum()} of {len(self._functions)}"),
         ]
         left = summary.model_facts(self, ("Interior knots:", str(self.knots)), kept)
-        notes = [*summary.warning_notes(self), *self._selection_notes(), *summary.fit_notes(self)]
+        notes = [*summary.warning_notes(self), *summary.reading_notes(self)]
+        notes += [*self._selection_notes(), *summary.method_notes(self)]
         points = np.quantile(self.index_values, [0.1, 0.5, 0.9])
         values = function_values(self.record, points)
         places = (f"{p}% ({number(u)})" for p, u in zip((10, 50, 90), points, strict=True))
@@ -166,6 +167,5 @@ class IndexResults(Fitted):
                 ("Dropped functions", self.function_names, self._functions),
             ):
                 yield f"{label}: {listing(np.array(names)[~kept], 40) or 'none'}."
-            yield from summary.shrinkage_notes(self)
             if not self.record.options.allowance:
                 yield summary.GIVEN

@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from modalnls._typing import Mask
+from modalnls.core.algebra import marked
+from modalnls.core.fit import SpreadModel
+from modalnls.data.dataset import Dataset
 from modalnls.data.factors import Factors
 from modalnls.exceptions import listing
 from modalnls.functions.index import IndexFunction, expmodel
 from modalnls.inference.absorbed import Absorption
 from modalnls.postfit.diagnosis import cluster_effects
+from modalnls.postfit.masking import masked_rows
 from modalnls.results.render import Facts, Summary, Table, estimates_table, number
 
 if TYPE_CHECKING:
@@ -19,7 +23,7 @@ if TYPE_CHECKING:
 
 _FORM_LEVEL = 0.01
 _MOST_NAMED = 40
-_MOST_WIDENED = 8
+_MOST_WIDENED = 6
 _SLOW_LEVELS = 100
 GIVEN = "Intervals and p-values take the selected model as given."
 
@@ -47,8 +51,10 @@ def parametric_report(results: "Results") -> Report:
     if (tests := results.instrument_tests) is not None:
         right.append(("First-stage F:", f"{min(tests.first_stage_f.values()):.1f}"))
         right.append(("Exogeneity p-value:", f"{tests.exogeneity_pvalue:.3f}"))
-    notes = [*warning_notes(results), *_model_notes(results), *_selection_notes(results)]
-    notes += [*fit_notes(results), *_least_squares_notes(results), *_form_notes(results)]
+    # What casts doubt on the estimates comes first, then how to read them, then how they were got.
+    notes = [*warning_notes(results), *_form_notes(results), *_masking_notes(results)]
+    notes += [*_least_squares_notes(results), *reading_notes(results), *_selection_notes(results)]
+    notes += [*_model_notes(results), *method_notes(results)]
     marks = {
         "at bound": results.record.fit.on_bound(),
         "one row": results.record.covariance.one_row,
@@ -134,9 +140,10 @@ def _model_notes(results: "Results") -> Iterator[str]:
     if model.dataset.absorbed is not None:
         yield from _absorbed_notes(results, model.dataset.absorbed)
     elif model.absorbs and isinstance(model.g, IndexFunction):
-        for term in model.layout.terms:
-            if term.coding and len(term.positions) >= _SLOW_LEVELS:
-                yield f"{term.name} is far quicker to absorb, after a bar: y ~ x | {term.name}."
+        slow = [t.name for t in model.layout.terms if t.coding and len(t.positions) >= _SLOW_LEVELS]
+        if slow:
+            factors = " + ".join(slow)
+            yield f"Large factors are far quicker to absorb, after a bar: y ~ x | {factors}."
 
 
 def _absorbed_notes(results: "Results", factors: Factors) -> Iterator[str]:
@@ -156,7 +163,7 @@ def _absorbed_notes(results: "Results", factors: Factors) -> Iterator[str]:
 
 def _selection_notes(results: "Results") -> Iterator[str]:
     estimate, layout = results.record.estimate, results.model.layout
-    if focus := [layout.names[j] for j in results.model.terms.focus]:
+    if focus := layout.named(marked(list(results.model.terms.focus), len(layout.names))):
         controls = listing(estimate.controls, _MOST_NAMED) or "none"
         yield f"In focus: {listing(focus)}. Controls kept by double selection: {controls}."
     yield from untested_notes(results)
@@ -170,7 +177,6 @@ def _selection_notes(results: "Results") -> Iterator[str]:
         whole = len(gone) == len(term.positions) > 1
         dropped += [term.name] if whole else [layout.names[j] for j in gone]
     yield f"Dropped: {listing(dropped, _MOST_NAMED) or 'none'}."
-    yield from shrinkage_notes(results)
     if not (results.record.options.allowance or results.selected.all()):
         yield GIVEN
 
@@ -181,64 +187,87 @@ def untested_notes(results: "Fitted") -> Iterator[str]:
         yield f"Kept without a test, since the rows or clusters are too few to judge: {names}."
 
 
-def shrinkage_notes(results: "Fitted") -> Iterator[str]:
-    """Say whether the estimates are shrunk, and what the last search changed."""
-    estimate = results.record.estimate
-    if results.record.options.alpha is None:
-        yield "Coefficients are refitted on the kept terms, with the shrinkage removed."
-        for verb, terms in zip(("added", "dropped"), results.penalized[1:], strict=True):
-            if terms:
-                yield f"After the path, the last search {verb} {listing(terms, _MOST_NAMED)}."
-    elif estimate.shrunk.any():
-        yield "The penalty still shrinks some estimates, which biases them towards zero."
-
-
 def _widened(results: "Fitted") -> Mask:
     return np.asarray(results.bse > (1 + 1e-9) * results.reported.plain_errors)
 
 
-def _inference_notes(results: "Fitted") -> Iterator[str]:
-    covariance, plain = results.record.covariance, results.reported.plain_errors
-    if len(widened := np.flatnonzero(_widened(results))):
-        errors = (f"{results.names[j]} {number(plain[j])}" for j in widened)
+def reading_notes(results: "Fitted") -> Iterator[str]:
+    """Say what the fit estimates, and what its errors mean."""
+    record, plain = results.record, results.reported.plain_errors
+    if not results.exact:
+        yield from record.estimator.notes(record.fit)
+    if record.options.alpha is not None and record.estimate.shrunk.any():
+        yield "The penalty still shrinks some estimates, which biases them towards zero."
+    if (widened := _widened(results)).any():
+        errors = []
+        for term in results.layout.terms:
+            if len(own := term.positions[widened[term.positions]]) == 1:
+                errors.append(f"{results.names[own[0]]} {number(plain[own[0]])}")
+            elif len(own):
+                errors.append(
+                    f"{term.name} {number(plain[own].min())} to {number(plain[own].max())}"
+                )
         yield (
-            f"Widened errors allow for dropping {', '.join(covariance.responsible)}. Taking the "
-            f"selected model as given, they are: {listing(errors, _MOST_WIDENED)}. If one such "
+            f"Widened errors allow for dropping {', '.join(record.covariance.responsible)}. Taking "
+            f"the selected model as given, they are: {listing(errors, _MOST_WIDENED)}. If one such "
             "effect is the question, name it in focus=[...]."
         )
-    if covariance.freedom.varies and np.isfinite(dfs := results.df_params).any():
-        low, high = f"{np.nanmin(dfs):.1f}", f"{np.nanmax(dfs):.1f}"
-        span = low if low == high else f"{low} to {high}"
-        yield f"The design gives the tests {span} degrees of freedom; see df_params."
-
-
-def fit_notes(results: "Fitted") -> Iterator[str]:
-    """Say how the rows were treated, and what the fit estimates."""
-    fit = results.record.fit
-    yield from _inference_notes(results)
-    data, columns = results.record.data, results.record.data.columns + results.record.data.controls
-    if results.record.options.sampling:
-        why = "" if data.sampling else ", since the residuals' sizes do not follow them"
-        effective = fit.problem.rows.effective.sum()
-        yield f"The weights are taken as sampling weights{why}. Effective rows: {effective:.0f}."
-    elif data.weights is not None:
-        yield "Rows have precision weights; the scale is that of a row with weight 1."
-    if fit.spread is not None and not fit.loss.has_variance:
-        names = ["the fitted value" if j < 0 else columns[j] for j in fit.spread.sources]
-        yield (
-            f"The errors' spread varies with {listing(dict.fromkeys(names), 4)}, as "
-            f"{listing(fit.spread.describe(columns), 4).replace(', ', ' * ')}. The bandwidth "
-            "follows it; scale and bandwidth are those of the median row."
-        )
-    if cluster_effects(results.record).any():
+    if cluster_effects(record).any():
         yield (
             "Estimates that rest on single clusters, such as their own effects, have no standard "
             "errors: their clustered variance is zero by construction."
         )
-    if results.record.covariance.repaired:
+    if record.options.sampling:
+        why = "" if record.data.sampling else ", since the residuals' sizes do not follow them"
+        effective = record.fit.problem.rows.effective.sum()
+        yield f"The weights are taken as sampling weights{why}. Effective rows: {effective:.0f}."
+    elif record.data.weights is not None:
+        yield "Rows have precision weights; the scale is that of a row with weight 1."
+
+
+def method_notes(results: "Fitted") -> Iterator[str]:
+    """Say how the rows were weighed, the tests calibrated, and the terms chosen."""
+    record, estimate = results.record, results.record.estimate
+    if record.fit.spread is not None and not record.fit.loss.has_variance:
+        yield _spread_note(record.fit.spread, record.data)
+    if record.covariance.freedom.varies and np.isfinite(dfs := results.df_params).any():
+        low, high = f"{np.nanmin(dfs):.1f}", f"{np.nanmax(dfs):.1f}"
+        span = low if low == high else f"{low} to {high}"
+        yield f"The design gives the tests {span} degrees of freedom; see df_params."
+    if record.covariance.repaired:
         yield "The two-way covariance was indefinite; its negative eigenvalues were set to zero."
-    if not results.exact:
-        yield from results.record.estimator.notes(fit)
+    if results.was_penalized and record.options.alpha is None:
+        changes = (("added", estimate.added), ("dropped", estimate.dropped))
+        last = " and ".join(f"{verb} {listing(terms)}" for verb, terms in changes if terms)
+        after = f" After the path, the last search {last}." if last else ""
+        yield f"Coefficients are refitted on the kept terms, with the shrinkage removed.{after}"
+
+
+def _spread_note(spread: SpreadModel, data: Dataset) -> str:
+    columns = data.columns + data.controls
+    factors = {
+        j: t.name
+        for t in data.terms
+        if len(t.positions) > 2
+        for j in t.positions.tolist()
+        if t.coding
+    }
+    names = ["the fitted value" if j < 0 else factors.get(j, columns[j]) for j in spread.sources]
+    by_level = not factors.keys().isdisjoint(spread.sources)
+    form = "; see row_scale" if by_level else f", as {' * '.join(spread.describe(columns))}"
+    return (
+        f"The errors' spread varies with {listing(dict.fromkeys(names))}{form}. Scale and "
+        "bandwidth are those of the median row."
+    )
+
+
+def _masking_notes(results: "Results") -> Iterator[str]:
+    if results.converged and not results.exact and len(rows := masked_rows(results.record)):
+        names = listing([*map(results.record.data.rows.describe, rows[:8]), *rows[8:]])
+        yield (
+            f"Possible outliers were kept: {names}. Together they stand apart from the other rows, "
+            "but the sample is too small to reject them. Try the fit without them."
+        )
 
 
 def _least_squares_notes(results: "Results") -> Iterator[str]:
@@ -247,7 +276,9 @@ def _least_squares_notes(results: "Results") -> Iterator[str]:
     table = results.compare_least_squares()
     large = table["difference"].abs() > np.maximum(2 * results.bse, 0.2 * table["coef"].abs())
     clear = large & (table["pvalue"] < _FORM_LEVEL / len(table)) & ~results.layout.intercepts
-    if len(rows := table[clear].nsmallest(3, "pvalue")):
+    owner = {j: t.name for t in results.layout.terms for j in t.positions.tolist()}
+    rows = table.assign(term=[owner[j] for j in range(len(table))])[clear].sort_values("pvalue")
+    if len(rows := rows.drop_duplicates("term").head(3)):
         pairs = (f"{name} {number(b)} for {number(a)}" for name, a, b, *_ in rows.itertuples())
         yield (
             f"Least squares, which estimates average effects, clearly differs: {listing(pairs)}. "

@@ -20,7 +20,7 @@ from modalnls.data.factors import MAX_FACTORS, Labels
 from modalnls.data.formula.design import MAX_COLUMNS
 from modalnls.data.formula.scope import Untrusted
 from modalnls.data.formula.syntax import split_absorbed, split_formula, split_instruments
-from modalnls.estimators.procedure import Estimate, Options, Penalized
+from modalnls.estimators.procedure import Estimate, Options
 from modalnls.functions.absorbed import Absorbed
 from modalnls.inference.equations import Equations
 from modalnls.results.fitted import Fitted, ResultsWrapper
@@ -181,7 +181,9 @@ def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None) -> Fitte
         shrunk=saved["shrunk"],
         alpha=saved["alpha"],
         trace=saved["path"] and partial(unpack, saved["path"]),
-        penalized=partial(Penalized, saved["params penalized"], added, dropped),
+        penalized=partial(np.asarray, saved["params penalized"]),
+        added=added,
+        dropped=dropped,
         controls=controls,
         untested=tuple(saved["untested"]),
         doubts=tuple(saved["doubts"]),

@@ -92,7 +92,7 @@ def _solution(fit: Fit) -> dict[str, Any]:
 
 
 def _fit(results: Fitted) -> dict[str, Any]:
-    record, penalized = results.record, results.penalized
+    record = results.record
     estimate, options = record.estimate, record.options
     return _solution(record.fit) | {
         "first stages": list(map(_solution, estimate.first)),
@@ -100,10 +100,10 @@ def _fit(results: Fitted) -> dict[str, Any]:
         "doubts": estimate.doubts,
         "typical weight": record.typical_weight,
         "sampling": options.sampling,
-        "params penalized": penalized.beta,
+        "params penalized": results.penalized,
         "shrunk": estimate.shrunk,
         "alpha": estimate.alpha,
-        "changes": [penalized.added, penalized.dropped, estimate.controls],
+        "changes": [estimate.added, estimate.dropped, estimate.controls],
         "untested": estimate.untested,
         "path": pack(results.trace if results.was_penalized else None),
         "method": pack(options.estimator),

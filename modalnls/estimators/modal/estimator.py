@@ -10,7 +10,7 @@ from modalnls.core.fit import Fit
 from modalnls.core.losses import Modal
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
-from modalnls.core.rows import representative
+from modalnls.core.rows import Rows, representative
 from modalnls.core.solver import LOOSE, solve
 from modalnls.estimators.base import FINAL, REJECTED, ROUGH, Estimator, Stage, Start, TuningCurve
 from modalnls.estimators.modal import bandwidth as bandwidths
@@ -26,8 +26,8 @@ from modalnls.functions.index import Linear
 from modalnls.inference.checks import skewness
 from modalnls.inference.equations import Block, Equations
 
-# The estimate hardly depends on the scale, so this leaves it right to about nine digits.
-_ANCHOR_TOLERANCE = 1e-6
+# The estimate hardly depends on the scale, so this leaves it right to about eight digits.
+_ANCHOR_TOLERANCE = 1e-5
 # A spread that was chosen on the pilot stands if selection moves the fit by this share of a
 # variance.
 _SAME_RESIDUALS = 0.05
@@ -35,11 +35,15 @@ _SAME_RESIDUALS = 0.05
 
 @dataclass(frozen=True, eq=False)
 class ModalFit(Fit):
-    """A fit that remembers which rows the screen of X held out."""
+    """A fit that remembers the rows that the screen held out, and those that its spread is for.
+
+    `spread_rows` is None until every kind of term has been tried.
+    """
 
     loss: Modal
     spread: Spread | None = None
     suspects: Suspects | None = None
+    spread_rows: Rows | None = None
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,8 @@ class ModalRegression(Estimator):
         assert isinstance(fit, ModalFit) and fit.suspects is not None
         search, used = Search(fit.problem.with_spread(None), start, fit.suspects), fit.used
         anchor = Anchor(used, free, beta, used.fitted(beta), fit.scale, fit.spread, fit.solution)
-        same = len(free) < len(fit.free) and _has_same_residuals(fit, anchor.fitted)
+        same = fit.spread_rows is fit.problem.rows and len(free) <= len(fit.free)
+        same = same and _has_same_residuals(fit, anchor.fitted)
         kept, anchor = search.gather(fit.kept, anchor)
         return self._tune(search, kept, anchor, stage, not same)
 
@@ -91,7 +96,7 @@ class ModalRegression(Estimator):
             solution = solve(Objective(used, loss), anchor.beta, free, tolerance=tolerance)
             scale = robust_scale(used.rows, used.around(solution.fitted), len(free))
             return ModalFit(problem, kept, loss, free, solution, scale, None, suspects)
-        accuracy = max(stage.tolerance, _ANCHOR_TOLERANCE)
+        accuracy = min(max(10 * stage.tolerance, _ANCHOR_TOLERANCE), LOOSE)
         anchor = settled = anchor.settled(accuracy)
         if chooses_spread:
             # A rough fit may lack terms, whose effects would pass for a spread along their columns.
@@ -120,7 +125,8 @@ class ModalRegression(Estimator):
                 warm=True,
                 after=anchor.solution,
             )
-        return ModalFit(problem, kept, loss, free, solution, scale, anchor.spread, suspects)
+        rows = None if stage is ROUGH else problem.rows
+        return ModalFit(problem, kept, loss, free, solution, scale, anchor.spread, suspects, rows)
 
     def tuning_equations(self, fit: Fit, equations: Equations) -> Block | None:
         if self.bandwidth_rule != "auto" or self.is_exact(fit):

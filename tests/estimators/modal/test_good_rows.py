@@ -210,3 +210,12 @@ def test_weights_that_matter_are_a_sign_of_a_wrong_curve():
 
     assert sum(fitted(seed, 0.02) for seed in range(6)) >= 5
     assert sum(fitted(seed, 0) for seed in range(6)) <= 1
+
+
+def test_selection_that_drops_nothing_keeps_the_spread_and_the_fit():
+    formula = "log(wage) ~ education + experience + I(experience**2) + ethnicity"
+    model = fit(formula, load("AER/CPS1988"))
+    default, plain = model.fit(), model.fit(None)
+    assert default.selected.all()
+    assert (abs(default.params - plain.params) < 0.25 * plain.bse).all()
+    assert list(default.record.fit.spread.sources) == list(plain.record.fit.spread.sources)
