@@ -25,7 +25,7 @@ from modalnls.postfit.record import Record
 from modalnls.postfit.refits import put_back
 from modalnls.postfit.reported import Reported
 from modalnls.postfit.resampling import replicates
-from modalnls.results import plots, stargazer
+from modalnls.results import coefficient_plot, fit_plot, maketables, plots, stargazer
 from modalnls.results.bootstrap import Bootstrap, tabulate
 from modalnls.results.estimates import Estimates
 from modalnls.results.margins import MarginalEffects
@@ -116,6 +116,31 @@ class Fitted(Estimates, ABC):
 
     @abstractmethod
     def _report(self) -> Report: ...
+
+    @cached_property
+    def outlier_share(self) -> float:
+        """The outliers' share of the rows, or with sampling weights, of the population."""
+        return float(np.average(self.outliers, weights=self.record.fit.problem.rows.counts))
+
+    @cached_property
+    def rsquared_robust(self) -> float:
+        """R-squared on the rows that are not outliers, with the user's weights."""
+        data, kept = self.record.data, ~self.outliers
+        y, weights = data.y[kept], None if data.weights is None else data.weights[kept]
+        total = (
+            np.average((y - np.average(y, weights=weights)) ** 2, weights=weights)
+            if kept.any()
+            else 0
+        )
+        return (
+            float(1 - np.average(self.resid[kept] ** 2, weights=weights) / total)
+            if total
+            else np.nan
+        )
+
+    def to_list(self) -> list[maketables.Column]:
+        """Return the fit as maketables reads it; `ETable` calls this itself."""
+        return [maketables.Column(self)]
 
     @property
     def params_penalized(self) -> Floats:
@@ -267,11 +292,21 @@ class Fitted(Estimates, ABC):
         """Plot the data and the fit with its bands, marking the outliers.
 
         With one variable, or with `x`, the curve is drawn along it, and the other variables are
-        held at their medians or commonest levels. Otherwise the axis is the fitted value.
+        held at their medians or commonest levels. Otherwise the axis is the fitted value. The axes
+        cover the bulk of the rows, and the others are marked at the edge.
         """
         self._require_data()
         with np.errstate(all="ignore"):
-            return plots.plot_fit(self, x, alpha)
+            return fit_plot.plot_fit(self, x, alpha)
+
+    def plot_coefficients(self, names: Any = None, alpha: float = 0.05) -> "Figure":
+        """Plot the estimates with their intervals.
+
+        `names` lists parameters or terms; by default, all but the intercept. One factor, or its
+        product with a variable, is drawn along its levels with the reference at zero, as in an
+        event study.
+        """
+        return coefficient_plot.plot_coefficients(self, names, alpha)
 
     def plot_diagnostics(self) -> "Figure":
         """Plot the residuals, the weights against leverage, and the bandwidth's curve."""
@@ -304,7 +339,7 @@ class Fitted(Estimates, ABC):
 
         Of each warning, only its kind remains.
         """
-        for name in ("trace", "penalized"):
+        for name in ("trace", "penalized", "outlier_share", "rsquared_robust"):
             getattr(self, name)
         self._forget_labels()
         self.model, self.record = self.model.without_data(), self.record.without_rows()

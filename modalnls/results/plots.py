@@ -3,15 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
-from modalnls._typing import Floats
-from modalnls.data.columns import as_numbers, holds_times
-from modalnls.data.factors import WithLabels
+from modalnls._typing import Floats, Mask
 from modalnls.estimators.base import TuningCurve
 from modalnls.estimators.scale import OUTLIER_CUTOFF
-from modalnls.exceptions import unknown
-from modalnls.postfit.prediction import predict
 from modalnls.postfit.refits import standardized_path
 
 if TYPE_CHECKING:
@@ -22,9 +17,7 @@ if TYPE_CHECKING:
 FIT, OUTLIER, QUIET = "#0072B2", "#D55E00", "0.45"
 _CHOSEN: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
 _MOST_LABELS = 10
-_MOST_POINTS = 5000
-# Positive values that span this ratio, and crowd at the low end, get a logarithmic axis.
-_LOG_RANGE = 50
+_SOLID_POINTS, MOST_POINTS = 600, 5000
 
 
 def subplots(
@@ -75,84 +68,30 @@ def plot_path(results: "Fitted") -> "Figure":
     return figure
 
 
-def plot_fit(results: "Fitted", x: str | None, alpha: float) -> "Figure":
-    """Draw the data with the fit, its band and its outliers."""
-    data = results.model.dataset
-    dates = [name for name, column in data.variables.items() if holds_times(column)]
-    factors = {*data.encoder.factors(data.variables), *dates}
-    varying = [name for name in data.variables if data.variables[name].nunique() > 1]
-    numeric = [name for name in varying if name not in factors]
-    if x is None and len(varying) == len(numeric) == 1:
-        x = numeric[0]
-    if x is not None and x not in numeric:
-        raise ValueError(unknown("numeric variable", x, numeric))
-    figure, (panel,) = subplots(1, 1, (7, 4.5))
-    if x is None:
-        across, up, label = results.fittedvalues, data.y, data.response
-        order = np.argsort(across)[:: len(across) // _MOST_POINTS + 1]
-        order = order[~results.outliers[order]] if not results.outliers.all() else order
-        grid = across[order]
-        bands = predict(results.record, None, None).summary_frame(alpha).iloc[order]
-        # Rows with one fitted value differ in their intervals, so the band shows the typical row's.
-        widths = bands.filter(like="_ci_").sub(bands["mean"], axis=0)
-        typical = widths.rolling(len(grid) // 20 + 1, 1, center=True).median()
-        bands = bands.assign(**typical.add(bands["mean"], axis=0))
-    else:
-        across, up, grid, bands = _along(results, x, factors, alpha)
-        label = data.response + (", other variables held fixed" if len(varying) > 1 else "")
-    level = f"{100 * (1 - alpha):g}%"
-    for kind, shade, name in (("obs", 0.1, "of new rows"), ("mean", 0.3, "confidence band")):
-        # numpy 1.24.0 cannot mask a Series, as matplotlib asks it to.
-        limits = bands[[f"{kind}_ci_lower", f"{kind}_ci_upper"]].to_numpy().T
-        panel.fill_between(
-            grid, *limits, color=FIT, alpha=shade, linewidth=0, label=f"{level} {name}"
-        )
-    panel.plot(grid, bands["mean"], color=FIT, label="fit")
-    _scatter(panel, results, across, up)
-    wide = 0 < _LOG_RANGE * grid.min() < grid.max()
-    if wide and across.min() > 0 and np.median(across) < 0.2 * grid.max():
-        panel.set_xscale("log")
-        if x is None:
-            panel.set_yscale("symlog", linthresh=grid.min())
-            panel.set_ylim(bottom=min(up.min(), 0) - grid.min() / 2)
-    panel.set(xlabel=plain(x or "fitted value"), ylabel=plain(label))
-    panel.legend(frameon=False)
-    return figure
+def legend(figure: "Figure", *panels: Any) -> None:
+    """Put the panels' legend below the figure, where it covers nothing."""
+    if handles := [handle for panel in panels for handle in panel.get_legend_handles_labels()[0]]:
+        labels = [handle.get_label() for handle in handles]
+        columns = len(handles) if len(handles) <= 4 else 3
+        figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
 
 
-def _along(
-    results: "Fitted", x: str, factors: Any, alpha: float
-) -> tuple[Floats, Floats, Floats, pd.DataFrame]:
-    """Return the rows and the curve in x, with the others at their medians or commonest levels."""
-    data = results.model.dataset
-    table = data.variables
-    typical = {
-        name: table[name].mode().iloc[0] if name in factors else np.median(as_numbers(table[name]))
-        for name in table
+def scatter(panel: Any, across: Floats, up: Floats, outliers: Mask) -> None:
+    """Draw the rows, smaller and fainter the more they are, and cross the outliers."""
+    thinning = min((_SOLID_POINTS / max(len(across), 1)) ** 0.5, 1.0)
+    size, raster = max(14 * thinning, 1.5), len(across) > MOST_POINTS
+    style: dict[str, Any] = {
+        "color": QUIET,
+        "alpha": max(0.6 * thinning**0.5, 0.1),
+        "linewidths": 0,
     }
-    values = as_numbers(table[x])
-    even = np.linspace(values.min(), values.max(), 200)
-    grid = np.union1d(even, np.quantile(values, np.linspace(0, 1, 50)))
-    new = pd.DataFrame({**typical, x: grid})
-    bands = predict(results.record, WithLabels(new, None), results.typical_weight).summary_frame(
-        alpha
-    )
-    held = predict(
-        results.record,
-        WithLabels(pd.DataFrame({**typical, x: values}), None),
-        None if results.record.options.sampling else data.weights,
-    )
-    stretch = np.sqrt(held.var_resid / predict(results.record, None, None).var_resid)
-    return values, held.predicted + results.resid * stretch, grid, bands
-
-
-def _scatter(panel: Any, results: "Fitted", across: Floats, up: Floats) -> None:
-    outliers, crowded = results.outliers, results.nobs > _MOST_POINTS
-    style: dict[str, Any] = {"s": 3 if crowded else 14, "rasterized": crowded}
-    panel.scatter(across[~outliers], up[~outliers], color=QUIET, alpha=0.6, linewidths=0, **style)
+    panel.scatter(across[~outliers], up[~outliers], size, rasterized=raster, **style)
     if outliers.any():
-        style.update(s=2 * style["s"], color=OUTLIER, marker="x", linewidths=1)
-        panel.scatter(across[outliers], up[outliers], label="outlier", **style)
+        style = {"color": OUTLIER, "marker": "x", "linewidths": max(thinning, 0.5)}
+        size = max(2 * size, 8)
+        panel.scatter(
+            across[outliers], up[outliers], size, label="outlier", rasterized=raster, **style
+        )
 
 
 def plot_curves(names: list[str], grid: Floats, curves: list[Floats], rug: Floats) -> "Figure":
@@ -184,7 +123,7 @@ def plot_diagnostics(results: "Fitted") -> "Figure":
     figure, panels = subplots(2, 2, (9, 6.5)) if curve else subplots(1, 3, (12, 3.6))
     scaled = fit.residuals / max(results.scale, fit.problem.rows.resolution)
     unit = "residual, in scales"
-    _scatter(panels[0], results, results.fittedvalues, scaled)
+    scatter(panels[0], results.fittedvalues, scaled, results.outliers)
     for cutoff in (-OUTLIER_CUTOFF, OUTLIER_CUTOFF):
         panels[0].axhline(cutoff, color=QUIET, linestyle=":", linewidth=1)
     if np.abs(scaled).max() > 15:
@@ -200,15 +139,14 @@ def plot_diagnostics(results: "Fitted") -> "Figure":
     # The hat value itself would hide a bad leverage point, whose weight is zero.
     variance = fit.prediction_variance()
     leverage = variance / (1 + (1 - results.weights) * variance)
-    _scatter(panels[2], results, leverage, results.weights if weighted else scaled)
+    scatter(panels[2], leverage, results.weights if weighted else scaled, results.outliers)
     title = "Weights against leverage" if weighted else "Residuals against leverage"
     panels[2].set(title=title, xlabel="leverage at full weight")
     panels[2].set_ylabel("weight" if weighted else unit)
     panels[2].locator_params(axis="x", nbins=5)
-    if results.outliers.any():
-        panels[2].legend(frameon=False)
     if curve:
         _bandwidth_curve(panels[3], curve, results.bandwidth, results.scale)
+    legend(figure, *panels[2:])
     return figure
 
 
@@ -217,4 +155,3 @@ def _bandwidth_curve(panel: Any, curve: TuningCurve, bandwidth: float, scale: fl
     panel.plot(curve.multiples, curve.variances, color=FIT)
     panel.axvline(bandwidth / scale, label=f"h = {bandwidth:.3g}", **_CHOSEN)
     panel.set(title="Bandwidth", xlabel="bandwidth, in scales", ylabel="relative variance")
-    panel.legend(frameon=False)

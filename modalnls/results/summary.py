@@ -101,12 +101,11 @@ def model_facts(
 def fit_facts(results: "Fitted") -> list[tuple[str, str]]:
     """The facts on the right: the rows and the errors."""
     outliers = int(results.outliers.sum())
-    share = np.average(results.outliers, weights=results.record.fit.problem.rows.counts)
     facts = [
         ("No. Observations:", str(results.nobs)),
         ("Rows dropped:", str(int((~results.model.dataset.rows.used).sum()))),
         ("Df Residuals:", str(results.df_resid)),
-        ("Outliers:", f"{outliers} ({share:.1%})"),
+        ("Outliers:", f"{outliers} ({results.outlier_share:.1%})"),
         ("Scale:", number(results.scale)),
     ]
     own = results.record.estimator.facts(results.record.fit)

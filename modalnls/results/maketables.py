@@ -1,0 +1,63 @@
+"""A fit as one column of a maketables `ETable`, in that package's plug-in format.
+
+maketables takes anything with `params` and `bse` for a statsmodels result, before it looks for a
+plug-in. It does first unpack whatever has `to_list`, so a fit hands over this view there.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+if TYPE_CHECKING:
+    from modalnls.results.fitted import Fitted
+
+
+class _Dropped(float):
+    """A zero that reads "dropped" in any number format."""
+
+    def __format__(self, spec: str) -> str:
+        return "dropped"
+
+    def __round__(self, digits: Any = None) -> Any:
+        return self
+
+
+class Column:
+    """The coefficients, absorbed effects and statistics of a fit."""
+
+    def __init__(self, results: "Fitted") -> None:
+        factors = results.record.data.absorbed
+        self.__maketables_coef_table__ = _coefficients(results)
+        self.__maketables_depvar__ = results.record.data.response
+        self.__maketables_fixef_string__ = factors and "+".join(factors.levels)
+        self._statistics = _statistics(results)
+        self.__maketables_default_stat_keys__ = list(self._statistics)
+
+    def __maketables_stat__(self, key: str) -> Any:
+        return self._statistics.get(key)
+
+
+def _coefficients(results: "Fitted") -> pd.DataFrame:
+    values = [
+        b if kept else _Dropped() for b, kept in zip(results.params, results.selected, strict=True)
+    ]
+    columns = {"b": np.array(values, dtype=object), "se": results.bse}
+    columns |= {"t": results.tvalues, "p": results.pvalues}
+    for level in (95, 90):
+        columns[f"ci{level}l"], columns[f"ci{level}u"] = results.conf_int(1 - level / 100).T
+    return pd.DataFrame(columns, pd.Index(results.names, name="Coefficient"))
+
+
+def _statistics(results: "Fitted") -> dict[str, Any]:
+    """Only a table's first model may label the statistics, so our own keys are their labels."""
+    facts = dict(results.report.left + results.report.right)
+    found = {
+        "N": results.nobs,
+        "se_type": results.cov_type,
+        "n_clusters": facts.get("No. Clusters:"),
+        "fstat_1st": facts.get("First-stage F:"),
+        "Share of outliers": f"{results.outlier_share:.3f}",
+        "Robust R²": f"{results.rsquared_robust:.3f}",
+    }
+    return {key: value for key, value in found.items() if value is not None}
