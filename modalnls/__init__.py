@@ -28,6 +28,7 @@ from modalnls.models.modal import PenalizedModalNLS
 from modalnls.models.quantiles import PenalizedCQR
 from modalnls.models.single_index import PenalizedSIVC
 from modalnls.results.fitted import Fitted
+from modalnls.results.maketables import latex_table
 from modalnls.storage.reading import load
 from modalnls.storage.writing import save
 
@@ -69,6 +70,7 @@ __all__ = [
     "exp_decay",
     "expmodel",
     "gompertz",
+    "latex_table",
     "linear",
     "load",
     "log_ces",

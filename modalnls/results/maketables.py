@@ -4,10 +4,13 @@ maketables takes anything with `params` and `bse` for a statsmodels result, befo
 plug-in. It does first unpack whatever has `to_list`, so a fit hands over this view there.
 """
 
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+
+from modalnls.results.render import escape_latex
 
 if TYPE_CHECKING:
     from modalnls.results.fitted import Fitted
@@ -36,6 +39,19 @@ class Column:
 
     def __maketables_stat__(self, key: str) -> Any:
         return self._statistics.get(key)
+
+
+def latex_table(table: Any, **options: Any) -> str:
+    """Return a maketables table as LaTeX in which every name and label is plain text.
+
+    Its own ``make(type="tex")``, which takes the `options`, passes them on as LaTeX, so that
+    ``l_wage`` does not compile.
+    """
+    plain = copy(table)
+    cells = table.df.astype(str).apply(lambda column: column.map(escape_latex))
+    plain.df = cells.rename(index=escape_latex, columns=escape_latex)
+    plain.notes = escape_latex(table.notes)
+    return str(plain.make(type="tex", **options))
 
 
 def _coefficients(results: "Fitted") -> pd.DataFrame:

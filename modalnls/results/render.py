@@ -57,7 +57,8 @@ def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _latex(text: str) -> str:
+def escape_latex(text: str) -> str:
+    """Return LaTeX that prints this text as it is."""
     if _NUMBER.fullmatch(text):
         return text.replace("-", "$-$")
     return "".join(_LATEX.get(character, character) for character in text)
@@ -118,13 +119,13 @@ class Table(SimpleTable):
         """Return a tabular environment, with the rules of the booktabs package."""
         columns = range(len(self.cells[0]))
         alignment = "".join("l" if self._is_label(1, j) else "r" for j in columns)
-        lines = [" & ".join(map(_latex, row)) + r" \\" for row in self.cells]
+        lines = [" & ".join(map(escape_latex, row)) + r" \\" for row in self.cells]
         if self._is_label(0, 1):
             lines.insert(1, r"\midrule")
         lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", *lines, r"\bottomrule"]
         lines.append(r"\end{tabular}")
         if self.title:
-            lines.insert(0, rf"\textbf{{{_latex(self.title)}}}\par\smallskip")
+            lines.insert(0, rf"\textbf{{{escape_latex(self.title)}}}\par\smallskip")
         return "\n".join([r"\begin{center}", *lines, r"\end{center}"] if center else lines)
 
     def as_csv(self, **_: Any) -> str:
@@ -190,7 +191,7 @@ class Summary(summary.Summary):
 
     def as_latex(self) -> str:
         """Return the summary as LaTeX, which needs the booktabs package."""
-        notes = [rf"\noindent {_latex(note)}\par" for note in self.notes]
+        notes = [rf"\noindent {escape_latex(note)}\par" for note in self.notes]
         return "\n".join([*(table.as_latex_tabular() for table in self.tables), *notes])
 
     def as_csv(self) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.algebra import median
 from modalnls.core.losses import Modal, Squared
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
@@ -33,6 +34,8 @@ _EARNED = 1.5
 _SAME_SCALE, _SAME_FIT = 0.85, 0.4
 # Holding out no more than this share of the rows needs no second opinion.
 _FEW_ROWS = 0.03
+# Rows that return with this many times the others' errors had no say in the curve's shape.
+_WORSE = 1.5
 # A suspect row returns within this many standard deviations of its prediction error.
 _RETURN_CUTOFF = 4.0
 # It may confirm the fit, but not move it by more than this many standard errors.
@@ -81,14 +84,24 @@ class Search:
         if len(problem) > 2 * _STEP_UP * len(inner):
             anchor = anchor.on(screened.thinned(_STEP_UP * len(inner))).settled(ROUGHLY)
         kept, anchor = self.gather(trusted, anchor)
-        if (~kept).mean() > _FEW_ROWS and len(problem) <= search_rows(len(free)):
-            # The rows that are still out may only be the far end of a curve, or of its spread.
+        if len(problem) <= search_rows(len(free)) and self._is_doubtful(kept, anchor):
+            # The suspects may only be the far end of a curve, or of its spread.
             base = rough_start(problem, [anchor.beta, *start.guesses(problem, free)], free)
             whole = with_spread(Anchor.at(problem, base, free, None, LOOSE)).settled(ROUGHLY)
             if not _is_earned(anchor.settled(ROUGHLY), whole, kept):
                 nobody = np.zeros_like(kept)
                 return replace(self, suspects=Suspects(nobody, [])), ~nobody, whole
         return self, kept, anchor
+
+    def _is_doubtful(self, kept: Mask, anchor: Anchor) -> bool:
+        """Say whether many suspects are still out, or came back to a curve that misses them."""
+        returned = self.suspects.rows[kept]
+        if (~kept).mean() > _FEW_ROWS:
+            return True
+        if not self.problem.g.has_local_optima or returned.mean() <= _FEW_ROWS:
+            return False
+        sizes = np.abs(anchor.problem.around(anchor.fitted))
+        return median(sizes[returned]) > _WORSE * median(sizes[~returned])
 
     def gather(self, kept: Mask, anchor: Anchor) -> tuple[Mask, Anchor]:
         """Bring rows back in rounds, so that the fit can work its way out along a long tail."""

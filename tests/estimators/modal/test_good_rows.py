@@ -219,3 +219,13 @@ def test_selection_that_drops_nothing_keeps_the_spread_and_the_fit():
     assert default.selected.all()
     assert (abs(default.params - plain.params) < 0.25 * plain.bse).all()
     assert list(default.record.fit.spread.sources) == list(plain.record.fit.spread.sources)
+
+
+def test_the_highest_doses_have_a_say_in_the_curve():
+    # With a dose of 0 the screen takes no logarithm, and holds the two highest doses back.
+    formula, leaves = "DW ~ c + (d - c) / (1 + (Dose / e)**b)", load("drc/leaflength")
+    start = {"c": 1, "d": 4, "e": 50, "b": 2}
+    squares = modalnls.PenalizedNLS.from_formula(formula, leaves, start=start).fit()
+    result = fit(formula, leaves, start=start).fit()
+    assert result.converged
+    assert (abs(result.params - squares.params) < 1.5 * squares.bse).all()
