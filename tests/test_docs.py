@@ -26,6 +26,6 @@ def test_page(page, tmp_path, monkeypatch):
 
 
 def test_the_readme_shows_the_examples_output(capsys):
-    runpy.run_path(str(ROOT / "docs" / "examples" / "murder_rates.py"))
+    runpy.run_path(str(ROOT / "docs" / "examples" / "ceo_pay.py"))
     readme = (ROOT / "README.rst").read_text("utf-8").splitlines()
     assert set(capsys.readouterr().out.splitlines()) <= set(readme)

@@ -25,6 +25,8 @@ _FEWEST, _MOST = 3, 0.3
 _APART = 3.0
 # A column falls into two groups if they explain this share of its variance. A uniform one has 3/4.
 _SEPARATE = 0.82
+# Some sixth of the way between their means must hold less than this share of the rows.
+_VALLEY = 0.015
 # Each has this share of the rows; they are not told apart among fewer distinct values than this.
 _SMALLEST_GROUP, _DISTINCT = 0.2, 40
 
@@ -106,7 +108,9 @@ def _two_groups(X: Floats) -> tuple[int, float] | None:
     for j in np.argsort(-shares).tolist():
         if not shares[j] > _SEPARATE:
             break
-        if np.count_nonzero(np.diff(ordered[j])) >= _DISTINCT:
-            size = sizes[between[j].argmax()]
+        size = sizes[between[j].argmax()]
+        edges = np.linspace(ordered[j, :size].mean(), ordered[j, size:].mean(), 7)
+        valley = np.diff(ordered[j].searchsorted(edges)).min() < _VALLEY * n
+        if valley and np.count_nonzero(np.diff(ordered[j])) >= _DISTINCT:
             return j, float(ordered[j, size - 1 : size + 1].mean())
     return None

@@ -75,7 +75,7 @@ def rejection_findings(record: Record) -> Iterator[ModalNLSWarning]:
             f"{count - inside.sum()} of the other {n - group.rows.sum()}. They may be a part of "
             f"the data that the model misses, and no errors. {_with_rows(record, inside)}"
         )
-    elif count > _MANY * n and special.bdtrc(count - 1, n, _ORDINARY) < 0.02:
+    elif count > _MANY * n and special.bdtrc(count - 1, n, _ORDINARY) < 0.05:
         yield RejectionWarning(
             f"The fit rejects {count} of the {n} rows, so it describes only the others. "
             f"{_with_rows(record, rejected)}"

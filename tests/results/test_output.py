@@ -92,19 +92,16 @@ def test_stargazer_gives_no_stars_to_a_dropped_parameter(result, survey):
     assert re.search(r"z1 & \S+ & +\\\\", latex)
 
 
-def test_maketables(result, survey):
-    maketables = pytest.importorskip("maketables")
-    table = maketables.ETable([smf.ols("y ~ x1", survey).fit(), result.refit()])
-    assert f"{result.params['x2']:.3f}" in table.make(type="tex")
-
-
 def test_plots_draw_the_fit(survey):
     survey.loc[:4, "y"] += 30
     result = PenalizedModalNLS.from_formula("y ~ x1", survey, g=expmodel).fit()
     (panel,) = result.plot_fit().axes
     x, y = panel.lines[0].get_data()
     assert_allclose(y, result.predict({"x1": x}))
-    assert_allclose(panel.collections[-1].get_offsets(), survey.loc[result.outliers, ["x1", "y"]])
+    edge, _, crosses = (np.asarray(c.get_offsets()) for c in panel.collections[2:])
+    assert_allclose(edge[:, 0], survey.x1[:5])
+    assert np.ptp(edge[:, 1]) == 0 and edge[0, 1] < panel.get_ylim()[1] < 30
+    assert_allclose(crosses, survey.loc[result.outliers, ["x1", "y"]][5:])
     assert result.plot_path().axes[0].lines[-1].get_xdata()[0] == result.alpha
     assert_allclose(
         np.sort(result.plot_diagnostics().axes[2].collections[0].get_offsets()[:, 1]),

@@ -38,6 +38,8 @@ _LEFTOVER_SCORE, _LEFTOVER_SHARE = 40.0, 0.15
 _INDEX_LEVEL = 1e-5
 # Directions less correlated than this are different answers; within this criterion, as good.
 _DISTINCT, _TIE = 0.9, 4.0
+# With fewer rows than this for each column, a wrong direction can leave no trace to doubt it by.
+_ROWS_PER_COLUMN = 8
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ class IndexProcedure(Procedure):
         found = scan.best() if given is None else [scan.candidate(given * search.g.deviations)]
         trials = search.attempt_all(found)
         result = _with_doubts(screened._complete(trials[0]), ~suspects.rows)
-        if given is None and result.doubts:
+        if given is None and (result.doubts or len(problem) < _ROWS_PER_COLUMN * columns):
             more = scan.best(thorough=True), _scan_residuals(result.fit, ~suspects.rows)
             best = min((search.attempt_all(found)[0] for found in more), key=lambda t: t.criterion)
             if best.criterion < trials[0].criterion - _TIE:
