@@ -38,7 +38,7 @@ def plot_coefficients(results: "Fitted", names: Any, alpha: float) -> "Figure":
         figure, (panel,) = subplots(1, 1, (7, 4.2))
         places = _level_axis(panel, table.index)
         panel.axhline(0, color=QUIET, linewidth=0.8)
-        panel.set(xlabel=plain(label), ylabel=plain(f"effect on {results.record.data.response}"))
+        panel.set(xlabel=plain(label), ylabel="coefficient")
     else:
         figure, (panel,) = subplots(1, 1, (7, min(1.3 + 0.28 * len(table), 40)))
         places = np.arange(len(table), dtype=float)
