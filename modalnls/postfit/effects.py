@@ -51,7 +51,8 @@ class Effects:
     """
 
     def __init__(self, record: Record, used: Mask, method: str) -> None:
-        self.record, self.data, data = record, record.data, record.data
+        self.record, data = record, record.data
+        self.data = data
         self.g, self.beta, self.method = record.fit.problem.g, record.fit.beta, method
         self.estimated = record.covariance.estimated
         self.notes: list[str] = []

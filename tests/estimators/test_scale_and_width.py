@@ -120,3 +120,14 @@ def test_a_tight_cluster_among_many_columns_is_rejected_whole(seed):
     result = draw.fit()
     assert result.outliers[:900].all()
     assert_allclose(result.params, draw.truth, atol=0.08)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_rare_dummy_among_many_rows(seed):
+    rng, n = generator(seed), 40_000
+    X = np.column_stack([np.ones(n), np.zeros((n, 3)), rng.normal(size=(n, 12))])
+    for j in (1, 2, 3):
+        X[rng.choice(n, 4, replace=False), j] = 1.0
+    truth = np.r_[1, 10, 10, 10, 0.5, np.zeros(11)]
+    y = X @ truth + rng.standard_t(3, n)
+    assert np.abs(PenalizedModalNLS(y, X).fit().params - truth).max() < 4

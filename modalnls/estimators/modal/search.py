@@ -46,7 +46,7 @@ _MOST_ROUNDS = 12
 # This share of the suspects may be ordinary outliers, which no further round would bring back.
 _STRAGGLERS = 0.15
 # A fit to this many times the search's rows saves several passes over all of them.
-_STEP_UP = 6
+_STEP_UP, _FEWEST_FOR_GRAM = 6, 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ class Search:
         if not _is_alike(tight, loose) and _is_earned(tight := tight.settled(ROUGHLY), loose):
             anchor = tight
         if len(problem) > 2 * _STEP_UP * len(inner):
-            anchor = anchor.on(screened.thinned(_STEP_UP * len(inner))).settled(ROUGHLY)
+            anchor = _stepped_up(anchor.on(screened.thinned(_STEP_UP * len(inner))))
         kept, anchor = self.gather(trusted, anchor)
         if len(problem) <= search_rows(len(free)) and self._is_doubtful(kept, anchor):
             # The suspects may only be the far end of a curve, or of its spread.
@@ -138,6 +138,15 @@ def is_welcome(errors: Floats, variance: Floats, weight: Floats) -> Mask:
     return harmless & (np.abs(errors) < _RETURN_CUTOFF)
 
 
+def _stepped_up(anchor: Anchor) -> Anchor:
+    """Fit a larger subsample. Its Gram matrix serves all rows unless a column rests on a few."""
+    anchor = anchor.settled(ROUGHLY)
+    weight = _residuals_and_weights(anchor, np.ones(len(anchor.problem), dtype=bool))[1]
+    squares = anchor.problem.jacobian(anchor.beta, anchor.free) ** 2
+    rows = (weight @ squares) ** 2 / (weight @ squares**2)
+    return anchor if (rows > _FEWEST_FOR_GRAM).all() else replace(anchor, solution=None)
+
+
 def _is_alike(tight: Anchor, loose: Anchor) -> bool:
     moves = np.abs(tight.fitted - loose.fitted) * loose.problem.precision / loose.scale
     return tight.scale > _SAME_SCALE * loose.scale and np.minimum(moves, 10).mean() < _SAME_FIT
@@ -191,4 +200,5 @@ def _pulled(anchor: Anchor, weight: Floats, rows: Mask) -> Anchor:
         return anchor
     objective = Objective(anchor.problem.weighted(np.where(rows, 1.0, weight)), Squared())
     beta = solve(objective, anchor.beta, anchor.free, tolerance=0.3, max_iterations=30).beta
-    return replace(anchor, beta=beta).on(anchor.problem)
+    # The last Gram matrix had no weight on these rows, so it must not be used again.
+    return replace(anchor, beta=beta, solution=None).on(anchor.problem)
