@@ -125,9 +125,12 @@ def test_a_tight_cluster_among_many_columns_is_rejected_whole(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_rare_dummy_among_many_rows(seed):
     rng, n = generator(seed), 40_000
-    X = np.column_stack([np.ones(n), np.zeros((n, 3)), rng.normal(size=(n, 12))])
-    for j in (1, 2, 3):
-        X[rng.choice(n, 4, replace=False), j] = 1.0
-    truth = np.r_[1, 10, 10, 10, 0.5, np.zeros(11)]
-    y = X @ truth + rng.standard_t(3, n)
-    assert np.abs(PenalizedModalNLS(y, X).fit().params - truth).max() < 4
+    X = rng.normal(size=(n, 16))
+    X[:, :4] = 1, 0, 0, 0
+    for j, rows in ((1, 4), (2, 30), (3, 6)):
+        X[rng.choice(n, rows), j] = 1.0
+    X[:, 4] = rng.lognormal(0, 1.5, n)
+    errors = rng.standard_t(3, n)
+    y = X @ np.r_[1, 10, 2, 0, 0.05, 0.5, np.zeros(10)] + errors
+    own = errors[X[:, 1] == 1]
+    assert own.min() < PenalizedModalNLS(y, X).fit(None).params[1] - 10 < own.max()
