@@ -6,7 +6,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 from benchmarks import designs, robustness
-from modalnls import IdentificationWarning, PenalizedCQR, PenalizedModalNLS, PenalizedNLS
+from modalnls import IdentificationWarning, PenalizedCQR, PenalizedModalNLS, PenalizedNLS, expmodel
 from tests.samples import near
 from tests.seeds import generator, mostly
 
@@ -134,3 +134,13 @@ def test_a_rare_dummy_among_many_rows(seed):
     y = X @ np.r_[1, 10, 2, 0, 0.05, 0.5, np.zeros(10)] + errors
     own = errors[X[:, 1] == 1]
     assert own.min() < PenalizedModalNLS(y, X).fit(None).params[1] - 10 < own.max()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_fit_works_its_way_along_a_long_tail(seed):
+    rng, n = generator(seed), 30_000
+    x = rng.lognormal(0, 1, n) / 5
+    X = np.column_stack([np.ones(n), x, x**2 / 5, rng.normal(size=n)])
+    y = expmodel(X, [1, 0.3, -0.2, 0.5]) * rng.lognormal(0, 0.3, n)
+    result = PenalizedModalNLS(y, X, expmodel).fit(None)
+    assert result.params[2] == pytest.approx(-0.2, abs=0.15)

@@ -43,8 +43,6 @@ _LARGEST_MOVE = 2.0
 # A prediction variance this large, in error variances, means that no other row informs the fit.
 _UNINFORMED = 1e5
 _MOST_ROUNDS = 12
-# This share of the suspects may be ordinary outliers, which no further round would bring back.
-_STRAGGLERS = 0.15
 # A fit to this many times the search's rows saves several passes over all of them.
 _STEP_UP, _FEWEST_FOR_GRAM = 6, 10
 
@@ -109,7 +107,7 @@ class Search:
             whole = _with_levels(anchor.on(self.problem), kept, self.start.factor_levels)
             welcome, whole = self._readmit(whole, kept)
             grew, kept, anchor = (welcome & ~kept).any(), welcome, whole.subset(welcome)
-            if not grew or (~kept).sum() <= _STRAGGLERS * self.suspects.rows.sum():
+            if not grew or kept.all():
                 break
             anchor = anchor.settled(ROUGHLY)
         return kept, anchor
