@@ -103,7 +103,7 @@ def _draw_rows(
         if rows.any():
             colours = np.where(outliers[rows], OUTLIER, QUIET)
             panel.scatter(
-                x[rows], y[rows], 22, colours, marker, linewidths=0, label=label, zorder=2
+                x[rows], y[rows], 22, colours, marker=marker, linewidths=0, label=label, zorder=2
             )
             label = "_"
     scatter(panel, across[inside], up[inside], outliers[inside])
