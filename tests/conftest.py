@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -24,6 +26,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if getattr(config.option, "numprocesses", None):
+        # The workers inherit this. Their BLAS threads would otherwise fight for the same cores.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     seeds.shift = config.getoption("--seed-shift")
     if seeds.shift < 0:
         raise pytest.UsageError("--seed-shift must not be negative")

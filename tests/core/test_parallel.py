@@ -27,7 +27,11 @@ def client():
     distributed = pytest.importorskip("distributed")
     with (
         distributed.LocalCluster(
-            n_workers=2, threads_per_worker=1, processes=True, **LOCAL
+            n_workers=2,
+            threads_per_worker=1,
+            processes=True,
+            env={"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2"},
+            **LOCAL,
         ) as cluster,
         distributed.Client(cluster) as client,
     ):

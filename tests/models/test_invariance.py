@@ -77,3 +77,10 @@ def test_arrays_callables_and_formulas_agree(seed, law, model):
         model.from_formula("y ~ exp({xb: 0 + a + b + c + d + e})", frame),
     ]:
         assert_same(expected, other.fit())
+
+
+def test_a_second_search_that_finds_the_same_curve_changes_nothing():
+    # In this draw the rows held back return with large errors, which a callable is doubted for.
+    draw = designs.paper(np.random.default_rng(257), 200, 5, "t(3)")
+    other = PenalizedModalNLS(draw.y, draw.X, lambda X, b: np.exp(X @ b)).fit()
+    assert_same(draw.fit(), other)

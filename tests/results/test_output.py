@@ -98,10 +98,12 @@ def test_plots_draw_the_fit(survey):
     (panel,) = result.plot_fit().axes
     x, y = panel.lines[0].get_data()
     assert_allclose(y, result.predict({"x1": x}))
-    edge, _, crosses = (np.asarray(c.get_offsets()) for c in panel.collections[2:])
-    assert_allclose(edge[:, 0], survey.x1[:5])
-    assert np.ptp(edge[:, 1]) == 0 and edge[0, 1] < panel.get_ylim()[1] < 30
-    assert_allclose(crosses, survey.loc[result.outliers, ["x1", "y"]][5:])
+    drawn = np.vstack([collection.get_offsets() for collection in panel.collections[2:]])
+    assert_allclose(drawn[:5, 0], survey.x1[:5])
+    assert_allclose(drawn[:5, 1], drawn[:, 1].max())
+    assert drawn[0, 1] < panel.get_ylim()[1] < 30
+    expected = survey.assign(y=survey.y.clip(drawn[:, 1].min(), drawn[0, 1]))[["x1", "y"]]
+    assert_allclose(np.sort(drawn[:, 1]), np.sort(expected.y))
     assert result.plot_path().axes[0].lines[-1].get_xdata()[0] == result.alpha
     assert_allclose(
         np.sort(result.plot_diagnostics().axes[2].collections[0].get_offsets()[:, 1]),

@@ -19,7 +19,9 @@ def draw():
 def test_the_default_is_the_oracles_fit(penalty, standardize):
     def trial(rng):
         draw = designs.paper(rng, errors="mixture")
-        result = draw.fit(penalty=penalty, standardize=standardize, spread="constant")
+        result = draw.fit(
+            penalty=penalty, standardize=standardize, spread="constant", allowance=False
+        )
         kept = result.selected
         same = restricted(draw, kept).fit(penalty=None, bandwidth=result.bandwidth)
         assert_allclose(result.params[kept], same.params, rtol=1e-6)

@@ -36,6 +36,8 @@ _SAME_SCALE, _SAME_FIT = 0.85, 0.4
 _FEW_ROWS = 0.03
 # Rows that return with this many times the others' errors had no say in the curve's shape.
 _WORSE = 1.5
+# Such a curve has rejected nothing, so it stands unless another is better by this log-likelihood.
+_CLEARLY = 5.0
 # A suspect row returns within this many standard deviations of its prediction error.
 _RETURN_CUTOFF = 4.0
 # It may confirm the fit, but not move it by more than this many standard errors.
@@ -77,25 +79,27 @@ class Search:
         loose = with_spread(Anchor.at(inner, base, free, None, LOOSE)).settled(ROUGHLY)
         beta = robust_start(loose.problem, base if loose.spread is None else loose.beta, free)
         tight, anchor = Anchor.at(loose.problem, beta, free, loose.spread, TIGHT), loose
-        if not _is_alike(tight, loose) and _is_earned(tight := tight.settled(ROUGHLY), loose):
-            anchor = tight
+        if not _is_alike(tight, loose):
+            tight = tight.settled(ROUGHLY)
+            anchor = tight if _advantage(tight, loose) > _EARNED else loose
         if len(problem) > 2 * _STEP_UP * len(inner):
             anchor = _stepped_up(anchor.on(screened.thinned(_STEP_UP * len(inner))))
         kept, anchor = self.gather(trusted, anchor)
-        if len(problem) <= search_rows(len(free)) and self._is_doubtful(kept, anchor):
+        many = (~kept).mean() > _FEW_ROWS
+        if len(problem) <= search_rows(len(free)) and (many or self._misses(kept, anchor)):
             # The suspects may only be the far end of a curve, or of its spread.
             base = rough_start(problem, [anchor.beta, *start.guesses(problem, free)], free)
             whole = with_spread(Anchor.at(problem, base, free, None, LOOSE)).settled(ROUGHLY)
-            if not _is_earned(anchor.settled(ROUGHLY), whole, kept):
+            if not _advantage(anchor.settled(ROUGHLY), whole, kept) > (
+                _EARNED if many else -_CLEARLY
+            ):
                 nobody = np.zeros_like(kept)
                 return replace(self, suspects=Suspects(nobody, [])), ~nobody, whole
         return self, kept, anchor
 
-    def _is_doubtful(self, kept: Mask, anchor: Anchor) -> bool:
-        """Say whether many suspects are still out, or came back to a curve that misses them."""
+    def _misses(self, kept: Mask, anchor: Anchor) -> bool:
+        """Say whether the suspects came back to a curve that fits them badly."""
         returned = self.suspects.rows[kept]
-        if (~kept).mean() > _FEW_ROWS:
-            return True
         if not self.problem.g.has_local_optima or returned.mean() <= _FEW_ROWS:
             return False
         sizes = np.abs(anchor.problem.around(anchor.fitted))
@@ -150,8 +154,8 @@ def _is_alike(tight: Anchor, loose: Anchor) -> bool:
     return tight.scale > _SAME_SCALE * loose.scale and np.minimum(moves, 10).mean() < _SAME_FIT
 
 
-def _is_earned(tight: Anchor, loose: Anchor, rows: Mask | None = None) -> bool:
-    """Say whether the tight fit's rows, which are `rows` of the loose one's, clearly prefer it."""
+def _advantage(tight: Anchor, loose: Anchor, rows: Mask | None = None) -> float:
+    """Return the log-likelihood ratio on the tight fit's rows, which are `rows` of the other's."""
     counts, errors = loose.counts, tight.errors
     if rows is not None:
         # Rows far out in X can make the wrong fit look best, so they have no vote.
@@ -159,7 +163,7 @@ def _is_earned(tight: Anchor, loose: Anchor, rows: Mask | None = None) -> bool:
         errors.z[rows], errors.deviations[rows] = tight.errors
     spreads = (loose.spread is not None) - (tight.spread is not None)
     ratio = evidence(errors, loose.errors, counts, len(tight.free))
-    return ratio + spreads * power_price(len(counts)) / 2 > _EARNED
+    return ratio + spreads * power_price(len(counts)) / 2
 
 
 def _with_levels(anchor: Anchor, kept: Mask, levels: Sequence[Indices]) -> Anchor:
