@@ -63,7 +63,7 @@ def solve_definite(matrix: Floats, right: Floats, ridge: float = 1e-14) -> Float
     if small:
         _, solution, failed = lapack.dposv(padded, right)
         return None if failed else solution
-    # scipy's BLAS would wake its own threads for this, and they would fight with numpy's.
+    # To factor this, scipy's BLAS would wake its own threads, and they would fight with numpy's.
     sizes = np.sqrt(np.abs(padded.diagonal()))
     padded /= sizes * sizes[:, None]
     try:

@@ -43,6 +43,10 @@ class UserRows:
         """Name the used row at this position."""
         return describe_row(self.index, int(np.flatnonzero(self.used)[position]))
 
+    def listed(self, positions: Indices, most: int = 8) -> str:
+        """Name the first few of these used rows, and count the rest."""
+        return listing([*map(self.describe, positions[:most]), *positions[most:]], most)
+
     def align(self, values: Any, name: str) -> pd.Series:
         """Return one value for each used row, given a name, a Series or a sequence."""
         if isinstance(values, str):

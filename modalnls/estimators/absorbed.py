@@ -7,7 +7,7 @@ import pandas as pd
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.absorbed import Descent
-from modalnls.core.algebra import invert, median
+from modalnls.core.algebra import invert, marked, median
 from modalnls.core.fit import Fit
 from modalnls.core.losses import Modal, SmoothAbsolute, Squared
 from modalnls.core.mstep import Shrinkage
@@ -88,7 +88,7 @@ def _centre_units(descent: Descent) -> None:
 
 def _begin(problem: Problem, start: Start, free: Indices) -> Descent:
     beta = np.zeros(start.size) if start.exact is None else start.exact
-    return Descent(problem, np.where(np.isin(np.arange(start.size), free), beta, 0.0), free)
+    return Descent(problem, np.where(marked(free, start.size), beta, 0.0), free)
 
 
 @dataclass(frozen=True)

@@ -92,10 +92,9 @@ def _separation(record: Record) -> ModalNLSWarning | None:
     rows, marked[estimated] = separated(record.fit, Equations.of(record.fit, estimated))
     if not marked.any():
         return None
-    places = np.flatnonzero(rows)
     return IdentificationWarning(
         f"Separation: {listing(record.named(marked))} can fit "
-        f"{listing([*map(record.data.rows.describe, places[:4]), *places[4:]], 4)} exactly only "
+        f"{record.data.rows.listed(np.flatnonzero(rows), 4)} exactly only "
         "by going to infinity, so there is no finite estimate or standard error. The other "
         "estimates are those without these rows."
     )
@@ -163,7 +162,7 @@ def _single_clusters(record: Record) -> Iterator[ModalNLSWarning]:
 
 def _lone_rows(record: Record) -> Iterator[ModalNLSWarning]:
     if len(lone := np.flatnonzero(record.covariance.leverage > FULL_LEVERAGE)):
-        rows = listing([*map(record.data.rows.describe, lone[:8]), *lone[8:]])
+        rows = record.data.rows.listed(lone)
         resting = listing(record.named(record.covariance.one_row)) or "the fit"
         yield IdentificationWarning(
             f"Leverage is 1 in {rows}: the fit passes through such a row whatever its value, so "

@@ -81,10 +81,9 @@ def rejection_findings(record: Record) -> Iterator[ModalNLSWarning]:
             f"{_with_rows(record, rejected)}"
         )
     elif count and (far := _far_out(fit, rejected)).any() and not _moves(record, far)[1].max() < 1:
-        aside = np.flatnonzero(far)
-        rows = listing([*map(record.data.rows.describe, aside[:8]), *aside[8:]])
+        names = record.data.rows.listed(np.flatnonzero(far))
         yield RejectionWarning(
-            f"The fit gives no weight to {rows}: far out in the columns, and at odds with the "
+            f"The fit gives no weight to {names}: far out in the columns, and at odds with the "
             f"other rows. {_with_rows(record, far)}"
         )
 

@@ -262,7 +262,7 @@ def _spread_note(spread: SpreadModel, data: Dataset) -> str:
 
 def _masking_notes(results: "Results") -> Iterator[str]:
     if results.converged and not results.exact and len(rows := masked_rows(results.record)):
-        names = listing([*map(results.record.data.rows.describe, rows[:8]), *rows[8:]])
+        names = results.record.data.rows.listed(rows)
         yield (
             f"Possible outliers were kept: {names}. Together they stand apart from the other rows, "
             "but the sample is too small to reject them. Try the fit without them."

@@ -82,12 +82,14 @@ class Path:
             unit, alphas=unit.alphas * self.penalty.multipliers(sizes)[sorted(self.working)]
         )
 
-    def shrinkage(self, alpha: float, exempt: Support = frozenset()) -> Shrinkage:
+    def shrinkage(
+        self, alpha: float, exempt: Support = frozenset(), leaps: bool = False
+    ) -> Shrinkage:
         """Return the penalty on `free` at `alpha`, with none for the terms in `exempt`."""
         alphas = alpha * self._unit.alphas
         if exempt:
             alphas[np.isin(sorted(self.working), list(exempt))] = 0.0
-        return replace(self._unit, alphas=alphas)
+        return replace(self._unit, alphas=alphas, leaps=leaps)
 
     @cached_property
     def _range(self) -> tuple[float, float]:
@@ -139,16 +141,10 @@ class Path:
         start: Floats | Expansion = self.pilot.beta
         limit = min(self._range[0] * (_SURELY_DROPPED * price) ** 0.5 / _FIRST_T, self._range[1])
         skipped = max(int((self.grid < limit).sum()) - 1, 0)
+        leaps = len(self.working) > _MANY_TERMS
         for alpha in self.grid[skipped::2].tolist():
-            shrinkage = replace(self.shrinkage(alpha), leaps=len(self.working) > _MANY_TERMS)
-            solution = solve(
-                self.rough_objective,
-                start,
-                self.free,
-                shrinkage,
-                tolerance=_TOLERANCE,
-                warm=True,
-                after=self.pilot.solution,
+            solution = self.solve(
+                alpha, start, self.rough_objective, tolerance=_TOLERANCE, leaps=leaps
             )
             yield alpha, solution
             start = solution.expansion
@@ -158,17 +154,18 @@ class Path:
     def solve(
         self,
         alpha: float,
-        start: Floats,
+        start: Floats | Expansion,
         objective: Objective | None = None,
         exempt: Support = frozenset(),
         tolerance: float = TIGHT,
+        leaps: bool = False,
     ) -> Solution:
         """Solve on the working set, by default with the pilot's objective."""
         return solve(
             objective or self.pilot.objective,
             start,
             self.free,
-            self.shrinkage(alpha, exempt),
+            self.shrinkage(alpha, exempt, leaps),
             tolerance=tolerance,
             warm=True,
             after=self.pilot.solution,

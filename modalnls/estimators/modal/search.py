@@ -90,9 +90,8 @@ class Search:
             # The suspects may only be the far end of a curve, or of its spread.
             base = rough_start(problem, [anchor.beta, *start.guesses(problem, free)], free)
             whole = with_spread(Anchor.at(problem, base, free, None, LOOSE)).settled(ROUGHLY)
-            if not _advantage(anchor.settled(ROUGHLY), whole, kept) > (
-                _EARNED if many else -_CLEARLY
-            ):
+            needed = _EARNED if many else -_CLEARLY
+            if not _advantage(anchor.settled(ROUGHLY), whole, kept) > needed:
                 nobody = np.zeros_like(kept)
                 return replace(self, suspects=Suspects(nobody, [])), ~nobody, whole
         return self, kept, anchor

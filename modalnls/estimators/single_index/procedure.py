@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats, Indices, Mask
-from modalnls.core.algebra import invert
+from modalnls.core.algebra import invert, marked
 from modalnls.core.fit import Fit
 from modalnls.core.losses import Modal
 from modalnls.core.objective import Objective
@@ -250,7 +250,7 @@ class _Search:
             )
             if good or not len(terms.free(support)):
                 support = wider
-        return np.isin(np.arange(terms.size), terms.free(support))
+        return marked(terms.free(support), terms.size)
 
     def differ(self, first: _Trial, second: _Trial) -> bool:
         indexes = [trial.g.index(self.X, trial.theta) for trial in (first, second)]
