@@ -10,6 +10,7 @@ from benchmarks.runner import Runner
 from benchmarks.table import render
 
 STUDIES = (
+    "populations",
     "selection",
     "robustness",
     "small_samples",
