@@ -43,7 +43,7 @@ def _precisions(rng: Generator) -> dict[str, float]:
     y = X.sum(axis=1) + rng.normal(size=400) / weights**0.5
     fits = [model(y, X, weights=weights).fit(None) for model in (PenalizedModalNLS, PenalizedNLS)]
     ours, wls = (((fit.params - 1) ** 2).sum() for fit in fits)
-    return {"ours": ours, "WLS": wls, "sampling": fits[0].record.options.sampling}
+    return {"ours": ours, "WLS": wls}
 
 
 def weights(runner: Runner) -> list[Row]:
@@ -61,9 +61,6 @@ def weights(runner: Runner) -> list[Row]:
     results = runner.run("precisions", _precisions, 300)
     efficiency = results["WLS"].sum() / results["ours"].sum()
     rows.append({"case": "true precisions: efficiency against WLS", "result": f"{efficiency:.3f}"})
-    rows.append(
-        {"case": "true precisions: taken as sampling weights", "result": share(results["sampling"])}
-    )
     return rows
 
 

@@ -75,9 +75,7 @@ CASES: dict[str, Callable[[Generator], Outcome]] = {
 def _named(case: Callable[[Generator], Outcome], rng: Generator) -> dict[str, float]:
     result, wrong = case(rng)
     notes = " ".join(result.summary().notes)
-    said = any(
-        word in notes for word in ("Warning", "RESET rejects", "skewed", "Possible outliers")
-    )
+    said = any(word in notes for word in ("Warning", "RESET rejects", "skewed"))
     return {"wrong": wrong, "said": said}
 
 

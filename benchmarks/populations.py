@@ -35,7 +35,9 @@ class Population(NamedTuple):
         members = list(table.groupby(self.unit, observed=True).indices.values())
         drawn = [members[j] for j in rng.integers(len(members), size=min(n, len(members)))]
         labels = np.repeat(np.arange(len(drawn)), list(map(len, drawn)))
-        return table.iloc[np.concatenate(drawn)].assign(**{self.unit: labels}).reset_index(drop=True)
+        return (
+            table.iloc[np.concatenate(drawn)].assign(**{self.unit: labels}).reset_index(drop=True)
+        )
 
     def fit(self, table: pd.DataFrame, model: Any = PenalizedModalNLS) -> Any:
         clusters = {"cov_type": "cluster", "cov_kwds": {"groups": self.unit}} if self.unit else {}
@@ -75,7 +77,7 @@ DEVELOPMENT = [
     Population("AER/CPS1988", "wage ~ education + experience + ethnicity + region", expmodel),
     Population("ggplot2/diamonds", "price ~ np.log(carat) + depth + table", expmodel),
     Population("AER/HousePrices", "price ~ np.log(lotsize) + bedrooms + aircon + garage", expmodel),
-    Population("ggplot2/txhousing", "sales ~ np.log(listings) + inventory + year", expmodel),
+    Population("ggplot2/txhousing", "sales ~ np.log1p(listings) + inventory + year", expmodel),
     Population("wooldridge/mlb1", "salary ~ years + gamesyr + hrunsyr", expmodel),
     Population("AER/NMES1988", "visits ~ chronic + age + school + insurance", expmodel),
     Population("MASS/Boston", "medv ~ lstat + rm + crim + ptratio", expmodel),
@@ -130,13 +132,15 @@ PANELS = [
 ]
 
 
-def _trial(population: Population, n: int, rng: Generator) -> dict[str, float]:
+def trial(population: Population, n: int, rng: Generator) -> dict[str, float]:
     table = population.draw(rng, n)
     result, found = population.fit(table), {}
     for tool, fit in (("ours", result), ("peer", population.fit(table, PenalizedNLS))):
         low, high = fit.conf_int().T.to_numpy()
         for part, values in (("estimate", fit.params), ("low", low), ("high", high)):
-            found |= {f"{tool} {part} {k}": v for k, v in zip(fit.params.index, values, strict=True)}
+            found |= {
+                f"{tool} {part} {k}": v for k, v in zip(fit.params.index, values, strict=True)
+            }
     leverage = result.record.covariance.leverage
     ordinary = result.weights.index[(result.weights > 0.8) & (leverage < 2 * leverage.mean())]
     moves = (population.fit(table.drop(rng.choice(ordinary))).params - result.params) / result.bse
@@ -156,7 +160,7 @@ def _scores(results: pd.DataFrame, tool: str) -> tuple[float, Any]:
 
 def measure(runner: Runner, population: Population, n: int) -> dict[str, float]:
     """Score one population, in 200 draws."""
-    results = runner.run(f"{population[:2]} {n}", partial(_trial, population, n), 200)
+    results = runner.run(f"{population[:2]} {n}", partial(trial, population, n), 200)
     (coverage, deviations), (peers, theirs) = (_scores(results, tool) for tool in ("ours", "peer"))
     return {
         "coverage": coverage,
@@ -186,6 +190,7 @@ def coverage(runner: Runner) -> list[Row]:
             {
                 "tables": f"{len(found)} {name}",
                 **covered,
+                "worst": populations[found["coverage"].idxmin()].name.split("/")[1],
                 "spread": f"{np.exp(found['spread'].mean()):.2f}",
                 "jumps": f"{found['jumps'].mean():.4f}",
                 "failed": f"{found['failed'].sum():.0f}",

@@ -155,11 +155,11 @@ def _either_sign(rng: Generator) -> Draw:
 def _spread(design: Design, rng: Generator) -> dict[str, float]:
     draw = design(rng)
     result = draw.fit()
-    return {**draw.score(result), "varying": result.record.fit.spread is not None}
+    return {**draw.score(result), "range": np.divide(*np.quantile(result.row_scale, [0.9, 0.1]))}
 
 
 def spread(runner: Runner) -> list[Row]:
-    """Default settings, 500 draws: how often the spread is found to vary, and the slopes."""
+    """Default settings, 500 draws: the median ratio of row_scale's deciles, and the slopes."""
     cases: dict[str, Design] = {
         "multiplicative lognormal": _multiplicative,
         "grows with the fit and a column": _heteroskedastic,
@@ -172,7 +172,7 @@ def spread(runner: Runner) -> list[Row]:
         rows.append(
             {
                 "spread": name,
-                "found to vary": share(results["varying"]),
+                "fitted range": f"{results['range'].median():.2f}",
                 "relative bias": mean(results["bias"]),
                 "coverage": mean(results["coverage"]),
                 "noise kept": share(results["noise"]),

@@ -110,7 +110,6 @@ def _score(design: Callable[[Generator], Case], rng: Generator) -> dict[str, flo
         "failed": not result.converged,
         "coverage": np.mean((low <= truth) & (truth <= high)),
         "flagged": np.delete(result.outliers.to_numpy(), case.bad).mean(),
-        "varying": result.record.fit.spread is not None,
         "warned": any(type(w).__name__ == "RejectionWarning" for w in result.findings),
     }
 
@@ -123,7 +122,6 @@ def spread(runner: Runner) -> list[Row]:
         rows.append(
             {
                 "spread": name,
-                "found to vary": share(results["varying"]),
                 "rows flagged": share(results["flagged"]),
                 "coverage": mean(results["coverage"]),
                 "RejectionWarning": share(results["warned"]),

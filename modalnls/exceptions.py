@@ -43,11 +43,11 @@ class RejectedGroupWarning(RejectionWarning, IdentificationWarning):
 
 
 class LeverageWarning(RejectionWarning):
-    """The fit follows a separate group of rows, which the other rows' fit would reject."""
+    """In a fit that was saved in format 2: it follows a separate group of rows."""
 
 
 class SpreadWarning(ModalNLSWarning):
-    """The estimates depend on how the fitted spread weighs the rows, a sign of a wrong g."""
+    """In a fit that was saved in format 2: its estimates depend on the spread's weights."""
 
 
 class WeakInstrumentWarning(IdentificationWarning):

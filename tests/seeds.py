@@ -14,14 +14,16 @@ def generator(seed=0):
     return np.random.default_rng([seed, shift])
 
 
-def mostly(trial, draws=5):
-    """Say whether `trial(rng)` is true in most of `draws` draws, stopping once that is decided.
+def assert_rate(trial, rate=0.95):
+    """Assert that `trial(rng)` is true in this share of the draws, by Wald's sequential test.
 
-    The trial asserts whatever must always hold, and returns what chance can spoil. Five draws
-    suit an event that fails up to 3% of the time, seven 6%, and eleven 12%: each then gives a
-    false alarm in under 1 run of 2,000.
+    A method that has the rate fails this in under 1 run of 1,000. One with eight times the odds of
+    a miss, such as 0.70 for 0.95, passes in under 1 run of 20. The trial asserts whatever must
+    always hold, and returns what chance can spoil.
     """
-    outcomes = []
-    while max(outcomes.count(True), outcomes.count(False)) <= draws // 2:
+    poor = rate / (rate + 8 * (1 - rate))
+    outcomes, odds = [], 1.0
+    while odds < 20:
         outcomes.append(bool(trial(generator(len(outcomes)))))
-    return outcomes[-1]
+        odds *= rate / poor if outcomes[-1] else (1 - rate) / (1 - poor)
+        assert odds > 1e-3, f"{sum(outcomes)} of {len(outcomes)} draws, where {rate} is claimed"

@@ -96,6 +96,13 @@ def invert(gram: Floats) -> Floats:
     return solve_gram(gram, np.eye(len(gram)))
 
 
+def inverse_root(gram: Floats) -> Floats:
+    """Return R with R R' = `invert(gram)`. Its products stay accurate if the matrix is singular."""
+    sizes = np.sqrt(gram.diagonal() + 1e-100 * (gram.diagonal() == 0))
+    values, vectors = np.linalg.eigh(finite(gram / sizes / sizes[:, None]))
+    return np.asarray(vectors / np.sqrt(np.maximum(values, 1e-14)) / sizes[:, None])
+
+
 def factorize(
     matrix: Floats, weights: Floats | None = None, ridge: Floats | None = None
 ) -> tuple[Floats, Floats, Mask]:

@@ -41,6 +41,14 @@ class Dummies:
         """Sum a vector, or each column of a matrix, by level."""
         return np.asarray(self._transpose @ values)
 
+    def with_average(self, effects: Floats) -> Floats:
+        """Append the effect of an average level, to a vector or to each column of a matrix."""
+        return np.concatenate([effects, [self._shares @ effects]])
+
+    @cached_property
+    def _shares(self) -> Floats:
+        return np.bincount(self.places.ravel(), minlength=self.size) / self.places.size
+
     @cached_property
     def _matrix(self) -> Any:
         return _incidence(self.places, self.size, np.ones(len(self.units)))
@@ -90,6 +98,14 @@ def _incidence(places: Indices, size: int, values: Floats) -> Any:
 def reciprocal(values: Floats) -> Floats:
     """Return 1 / values, and 0 for a level with no weight."""
     return np.divide(1.0, values, out=np.zeros(len(values)), where=values > 1e-280)
+
+
+def leverage(places: Indices, weights: Floats) -> Floats:
+    """Return the effects' part of each row's leverage: exact for one factor or a balanced panel."""
+    left = np.ones(len(weights))
+    for codes in places:
+        left *= 1 - weights * reciprocal(np.bincount(codes, weights).astype(float))[codes]
+    return 1 - left
 
 
 class Projection:

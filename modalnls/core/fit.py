@@ -8,11 +8,10 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
-from modalnls.core.absorbed import Descent
 from modalnls.core.losses import Loss, LossTerms
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
-from modalnls.core.solver import TIGHT, Solution, solve
+from modalnls.core.solver import Solution, solve
 
 AnyFit = TypeVar("AnyFit", bound="Fit")
 
@@ -20,18 +19,11 @@ AnyFit = TypeVar("AnyFit", bound="Fit")
 class SpreadModel(Protocol):
     """How the errors' spread differs between rows."""
 
-    @property
-    def sources(self) -> Indices:
-        """The columns that it follows, with -1 for the fitted value."""
+    def relative(self, X: Floats, fitted: Floats, root_weights: Floats) -> Floats:
+        """Return v, which comes on top of the user's weights."""
 
-    def relative(self, X: Floats, fitted: Floats) -> Floats:
-        """Return v."""
-
-    def describe(self, columns: Sequence[str]) -> list[str]:
-        """Write the factors whose product is v."""
-
-    def log_slope(self, fitted: Floats) -> Floats:
-        """Return the derivative of log v by the fitted value."""
+    def follows(self, names: Sequence[str]) -> list[str]:
+        """Say what it follows, given the names of X's columns."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +31,7 @@ class Fit:
     """A fit of the parameters at `free`.
 
     `problem` holds every row, with its fitted spread. `solution` is that of the rows in `kept`.
+    `leverage_weights` are Mallows' weights u, which the problem's multiplier includes.
     """
 
     problem: Problem
@@ -48,6 +41,7 @@ class Fit:
     solution: Solution
     scale: float
     spread: SpreadModel | None = None
+    leverage_weights: Floats | float = 1.0
 
     @property
     def beta(self) -> Floats:
@@ -82,8 +76,8 @@ class Fit:
     @cached_property
     def weights(self) -> Floats:
         """Every row's robustness weight; 0 if it takes no part."""
-        counts = self.used.rows.counts
-        return self.padded(self.terms.weight if counts is None else self.terms.weight / counts)
+        kernel = self.terms.weight / (1.0 if (counts := self.used.loss_weights) is None else counts)
+        return self.padded(kernel) * self.leverage_weights
 
     def padded(self, values: Floats) -> Floats:
         """Go from the rows that take part to all rows, with zeros for the others."""
@@ -93,9 +87,26 @@ class Fit:
         every[self.kept] = values
         return every
 
+    @cached_property
+    def leverage(self) -> Floats:
+        """Every row's leverage; 0 if it takes no part."""
+        return self.padded(self.used.leverage(self.beta, self.free, self.terms.weight))
+
+    def leverage_within(self, tolerance: float) -> Floats | float:
+        """Return the leverages, or their mean if that changes a mean square by less than this."""
+        mean = min((len(self.free) + self.problem.g.absorbed_df) / len(self.kept), 1.0)
+        return self.leverage if mean > tolerance * len(self.kept) ** 0.5 else mean
+
     def prediction_variance(self) -> Floats:
-        """Return every fitted value's variance over the error's."""
-        return self.problem.own_variance(self.beta, self.free, self.padded(self.terms.weight))
+        """Return the variance that the parameters give each fitted value, over the error's."""
+        variance = self.problem.prediction_variance(
+            self.beta, self.free, self.padded(self.terms.weight)
+        )
+        return variance * (
+            1.0
+            if self.problem.multiplier is None
+            else self.problem.multiplier / self.leverage_weights
+        )
 
     def on_bound(self) -> Mask:
         """Mark the free parameters that lie on a bound."""
@@ -107,12 +118,7 @@ class Fit:
 
     def solved(self: AnyFit, beta: Floats, free: Indices, **options: Any) -> AnyFit:
         """Return the fit of the parameters at `free`, from `beta`, with the same tuning."""
-        return replace(self, free=free, solution=solve(self.objective, beta, free, **options))
-
-    def refitted(self: AnyFit, beta: Floats, free: Indices, tolerance: float = TIGHT) -> AnyFit:
-        """Do as `solved` does, but fit absorbed effects anew, and not just to first order."""
-        if not self.problem.g.label_columns:
-            return self.solved(beta, free, tolerance=tolerance)
-        descent = Descent(self.problem, beta, free, self.kept)
-        problem, solution = descent.result(self.loss, descent.run(self.loss, tolerance))
+        solution = solve(self.objective, beta, free, **options)
+        found = solution.problem
+        problem = replace(self.problem, g=found.g, projection=found.projection)
         return replace(self, problem=problem, free=free, solution=solution)

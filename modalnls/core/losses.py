@@ -97,6 +97,8 @@ class SmoothAbsolute(ResidualLoss):
     width: float
 
     def at(self, residuals: Floats) -> LossTerms:
-        size = np.hypot(residuals, self.width)
-        weight = self.width / size
-        return LossTerms(self.width * (size - self.width), residuals * weight, weight, weight)
+        scaled = residuals * (1 / self.width)
+        # This is several times quicker than hypot. The second term takes over where it overflows.
+        size = np.minimum(np.sqrt(scaled * scaled + 1), np.abs(scaled) + 1)
+        weight = 1 / size
+        return LossTerms(self.width**2 * (size - 1), residuals * weight, weight, weight)

@@ -9,13 +9,14 @@ import numpy as np
 
 from modalnls._typing import Floats, Indices
 from modalnls.core.losses import Loss, LossTerms
-from modalnls.core.problem import Problem, scaled
+from modalnls.core.problem import Problem
 from modalnls.core.rows import MANY_ROWS
 
 # On many rows with this many parameters, a Gram matrix costs many times a score.
 _MANY_PARAMETERS = 12
 _COSTLY_GRAM = 1e8
 _BLOCK_ROWS = 8192
+_MOST_HALVINGS = 12
 _NO_GRAM = np.zeros((1, 1))
 # On few rows the overhead of a call is the cost, and this, like `dot`, has less than the usual
 # form.
@@ -77,7 +78,7 @@ class Objective:
     def _evaluate(
         self, loss: Callable[..., LossTerms], y: Floats, fitted: Floats, span: slice
     ) -> LossTerms:
-        problem, counts = self.problem, self.problem.rows.counts
+        problem, counts = self.problem, self.problem.loss_weights
         if self.loss.has_variance and problem.spread is not None:
             # Such a loss weighs the rows itself. The spread only gives their terms a common unit.
             rho, psi, weight, curvature = loss(y, fitted, problem.rows.root_weights[span])
@@ -91,13 +92,28 @@ class Objective:
         """Return the summed loss at `beta`."""
         return float(self.terms(self.problem.fitted(beta)).rho.sum())
 
-    def leverage(self, beta: Floats, free: Indices, fitted: Floats) -> Floats | float:
-        """Return the diagonal of the hat matrix of sqrt(w) J; on many rows, its mean."""
-        problem = self.problem
-        if len(problem) > max(MANY_ROWS, 50 * len(free)):
-            return len(free) / len(problem)
-        weight = self.terms(fitted).weight
-        return weight * problem.own_variance(beta, free, weight)
+    def projected(self, here: Expansion, stale: float, least: float) -> tuple["Objective", float]:
+        """Project the absorbed effects out of the columns, and take one step in them.
+
+        The last projection stands if the weights have changed by less than the share `stale`.
+        Second comes the step's length, in standard errors of a typical level. It is not taken if
+        that is below `least`.
+        """
+        problem, effects = self.problem, self.problem.effects
+        assert effects is not None
+        _, psi, weight, curvature = self.terms(here.fitted)
+        slope = problem.slope(here.beta)
+        effects = effects.projected(here.beta, weight * slope**2, problem.loss_weights, stale)
+        sums = effects.dummies.sums(psi * slope)
+        step = effects.step(sums, weight * slope**2, curvature * slope**2)
+        length = abs(float(step @ sums)) / len(step) - 1e-26 * here.magnitude
+        drift = np.sqrt(max(length, 0.0) / max(here.variance, 1e-300))
+        for halvings in range(_MOST_HALVINGS if drift > least else 0):
+            found = Objective(problem.with_effects(effects.moved(step / 2**halvings)), self.loss)
+            if effects.g.additive or found.value(here.beta) <= here.loss * (1 + 1e-13):
+                return found, drift
+        renewed = Objective(problem.with_effects(effects), self.loss)
+        return self if effects is problem.effects else renewed, drift
 
     def has_costly_gram(self, free: Indices) -> bool:
         """Say whether steps near the solution should keep an earlier Gram matrix."""
@@ -117,16 +133,16 @@ class Objective:
         score: Any = 0.0
         gram: Any = 0.0
         values = []
-        for span, value, factor, matrix, chosen in problem.factored(beta, free):
+        for span, value, factor, matrix in problem.factored(beta, free):
             y = problem.rows.y[span]
             rho, psi, weight, curvature = self._evaluate(self.loss.terms, y, value, span)
             bend = curvature if newton else weight
             summed = bend if unit_gram is None else None
-            pull, part = _sums(matrix, chosen, factor, psi, summed, newton)
+            pull, part = _sums(matrix, factor, psi, summed, newton)
             if not math.isfinite(_size(pull, part)):
                 # A row that overflows is harmless once the loss has rejected it.
-                matrix = np.where(weight[:, None] == 0, 0.0, scaled(matrix, chosen, factor))
-                pull, part = _sums(matrix, None, np.ones(len(y)), psi, summed, newton)
+                matrix = np.where(weight[:, None] == 0, 0.0, matrix * factor[:, None])
+                pull, part = _sums(matrix, np.ones(len(y)), psi, summed, newton)
             values.append(value)
             score, gram = (score + pull, gram + part) if span.start else (pull, part)
             total += float(_add(rho))
@@ -182,18 +198,12 @@ def _size(score: Floats, gram: Floats) -> float:
 
 def _sums(
     matrix: Floats,
-    chosen: Indices | None,
     factor: Floats,
     psi: Floats,
     bend: Floats | None,
     signed: bool,
 ) -> tuple[Floats, Floats]:
     """Return J' psi and, unless `bend` is None, J' diag(bend) J."""
-    if bend is None and chosen is not None:
-        pulls = np.zeros(len(matrix))
-        pulls[chosen] = psi * factor
-        return pulls @ matrix, _NO_GRAM
-    matrix = matrix if chosen is None else matrix.take(chosen, axis=0)
     score = (psi * factor).dot(matrix)
     if bend is None:
         return score, _NO_GRAM

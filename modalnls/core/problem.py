@@ -1,14 +1,17 @@
 """A mean function on rows: its values, residuals and Jacobian."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
-from modalnls.core.algebra import invert
-from modalnls.core.rows import MANY_ROWS, Rows
+from modalnls.core import dummies
+from modalnls.core.absorbed import Effects
+from modalnls.core.algebra import inverse_root
+from modalnls.core.rows import Rows
+from modalnls.functions.absorbed import Absorbed
 from modalnls.functions.base import MeanFunction
 
 
@@ -22,12 +25,24 @@ class Problem:
         The parameters' lower and upper limits.
     spread : ndarray or None
         Each row's fitted relative spread v, which comes on top of the user's weights.
+    multiplier : ndarray or None
+        What the estimator multiplies each row's loss by.
+    projection : Effects or None
+        The solver's last projection, which holds for as long as g and the rows are its own.
     """
 
     g: MeanFunction
     rows: Rows
     bounds: tuple[Floats, Floats] | None = None
     spread: Floats | None = None
+    multiplier: Floats | None = None
+    projection: Effects | None = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out what is cached, which would repeat X."""
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)} | {
+            "projection": None
+        }
 
     def __len__(self) -> int:
         return len(self.rows.y)
@@ -44,14 +59,35 @@ class Problem:
         """The square of y times the precision, which sets the loss's rounding error."""
         return (self.rows.y * self.precision) ** 2
 
-    def with_spread(self, spread: Floats | None) -> "Problem":
-        """Replace the fitted spread."""
-        return self if spread is self.spread else replace(self, spread=spread)
+    @cached_property
+    def loss_weights(self) -> Floats | None:
+        """How many times each row's loss counts in the objective, if not once."""
+        counts = self.rows.counts
+        if counts is None or self.multiplier is None:
+            return self.multiplier if counts is None else counts
+        return counts * self.multiplier
+
+    @cached_property
+    def effects(self) -> Effects | None:
+        """The absorbed effects on these rows."""
+        known = self.projection
+        if known and known.g is self.g and known.rows is self.rows:
+            return known
+        return Effects.of(self.g, self.rows) if isinstance(self.g, Absorbed) else None
+
+    def with_effects(self, effects: Effects) -> "Problem":
+        """Take the g of a new projection."""
+        return replace(self, g=effects.g, projection=effects)
+
+    def with_spread(self, spread: Floats | None, multiplier: Floats | None = None) -> "Problem":
+        """Replace the fitted spread, and the multiplier that goes with it."""
+        return Problem(self.g, self.rows, self.bounds, spread, multiplier, self.projection)
 
     def weighted(self, weights: Floats) -> "Problem":
-        """Multiply each row's weight, and leave out the rows with next to none."""
-        spread = (1.0 if self.spread is None else self.spread) / np.sqrt(np.maximum(weights, 1e-6))
-        return self.with_spread(spread).subset(weights > 1e-6)
+        """Multiply each row's loss."""
+        return self.with_spread(
+            self.spread, weights * (1 if self.multiplier is None else self.multiplier)
+        )
 
     def counted(self, counts: Floats) -> "Problem":
         """Multiply how often each row counts."""
@@ -62,8 +98,8 @@ class Problem:
         """Keep the rows at these positions, or where this mask is true."""
         if chosen.dtype == bool and chosen.all():
             return self
-        spread = None if self.spread is None else self.spread[chosen]
-        return Problem(self.g, self.rows.subset(chosen), self.bounds, spread)
+        spread, multiplier = (v if v is None else v[chosen] for v in (self.spread, self.multiplier))
+        return Problem(self.g, self.rows.subset(chosen), self.bounds, spread, multiplier)
 
     def thinned(self, size: int) -> "Problem":
         """Return at most `size` rows, evenly spaced over the responses."""
@@ -75,6 +111,8 @@ class Problem:
 
     def fitted(self, beta: Floats) -> Floats:
         """Return g for each row."""
+        if effects := self.effects:
+            return effects.g.inner.link(effects.within @ beta + effects.offset)
         return self.rows.apply(lambda X: self.g.value(X, beta))
 
     def residuals(self, beta: Floats) -> Floats:
@@ -89,22 +127,24 @@ class Problem:
 
     def factored(
         self, beta: Floats, free: Indices
-    ) -> Iterator[tuple[slice, Floats, Floats, Floats, Indices | None]]:
+    ) -> Iterator[tuple[slice, Floats, Floats, Floats]]:
         """Yield each block's place, its g, and J as a factor for each row times a matrix.
 
-        J is g's gradient times the precision. Last comes which of the matrix's rows are meant.
+        J is g's gradient times the precision.
         """
-        for span, X, chosen in self.rows.stretches():
-            value, slope, matrix = self.g.factored(X, beta, free)
-            if chosen is not None:
-                value, slope = value[chosen], None if slope is None else slope[chosen]
+        for span, X in self.rows.blocks():
+            if effects := self.effects:
+                within, offset = effects.within[span], effects.offset[span]
+                value, slope, matrix = effects.g.inner.factored(within, beta, free, offset)
+            else:
+                value, slope, matrix = self.g.factored(X, beta, free)
             precision = self.precision[span]
-            yield span, value, precision if slope is None else precision * slope, matrix, chosen
+            yield span, value, precision if slope is None else precision * slope, matrix
 
     def jacobians(self, beta: Floats, free: Indices) -> Iterator[tuple[slice, Floats]]:
         """Yield J block by block, with zeros in rows where it is not finite."""
-        for span, _, factor, matrix, chosen in self.factored(beta, free):
-            jacobian = scaled(matrix, chosen, factor)
+        for span, _, factor, matrix in self.factored(beta, free):
+            jacobian = matrix * factor[:, None]
             if not np.vdot(jacobian, jacobian) < 1e290:
                 jacobian[~(np.abs(jacobian) < 1e140).all(axis=1)] = 0.0
             yield span, jacobian
@@ -118,37 +158,30 @@ class Problem:
 
     def gram(self, beta: Floats, free: Indices, weights: Floats) -> Floats:
         """Return J' diag(weights) J, for weights that are not negative."""
-        return self._gram(self.jacobians(beta, free), free, weights)
-
-    def _gram(
-        self, blocks: Iterable[tuple[slice, Floats]], free: Indices, weights: Floats
-    ) -> Floats:
         total = np.zeros((len(free), len(free)))
-        for span, jacobian in blocks:
-            half = jacobian * np.sqrt(weights[span, None])
-            total += half.T.dot(half)
+        for span, jacobian in self.jacobians(beta, free):
+            jacobian *= np.sqrt(weights[span, None])
+            total += jacobian.T.dot(jacobian)
         if self.g.ridge is not None:
             total += self.g.ridge[:, free].T @ self.g.ridge[:, free]
         return total
 
-    def prediction_variance(self, beta: Floats, free: Indices, gram: Floats) -> Floats:
-        """Return each fitted value's variance over the error's; times its weight, its leverage."""
-        return _variances(self.jacobians(beta, free), gram)
+    def prediction_variance(self, beta: Floats, free: Indices, weights: Floats) -> Floats:
+        """Return the variance that the parameters give each fitted value, over the error's."""
+        root = inverse_root(self.gram(beta, free, weights))
+        rooted = (jacobian.dot(root) for _, jacobian in self.jacobians(beta, free))
+        return np.concatenate([np.einsum("ij,ij->i", part, part) for part in rooted])
 
-    def own_variance(self, beta: Floats, free: Indices, weights: Floats) -> Floats:
-        """Return the `prediction_variance` in a fit to these rows, with these weights."""
-        if len(self) > MANY_ROWS:
-            return self.prediction_variance(beta, free, self.gram(beta, free, weights))
-        blocks = list(self.jacobians(beta, free))
-        return _variances(blocks, self._gram(blocks, free, weights))
+    def leverage(self, beta: Floats, free: Indices, weights: Floats) -> Floats:
+        """Return the diagonal of the hat matrix of sqrt(weights) J, absorbed effects included."""
+        found = weights * self.prediction_variance(beta, free, weights)
+        if self.effects:
+            found += dummies.leverage(self.effects.dummies.places, weights * self.slope(beta) ** 2)
+        return np.minimum(found, 1.0)
 
-
-def _variances(blocks: Iterable[tuple[slice, Floats]], gram: Floats) -> Floats:
-    inverse = invert(gram)
-    parts = [np.einsum("ij,ij->i", J.dot(inverse), J) for _, J in blocks]
-    return np.maximum(np.concatenate(parts), 0.0)
-
-
-def scaled(matrix: Floats, chosen: Indices | None, factor: Floats) -> Floats:
-    """Multiply out what `Problem.factored` yields."""
-    return (matrix if chosen is None else matrix.take(chosen, axis=0)) * factor[:, None]
+    def slope(self, beta: Floats) -> Floats:
+        """Return the residuals' derivative by g's index, with zeros where g overflows."""
+        if self.g.additive:
+            return self.precision
+        slope = np.concatenate([part[2] for part in self.factored(beta, np.arange(0))])
+        return np.where(np.abs(slope) < 1e140, slope, 0.0)

@@ -1,7 +1,7 @@
 """The rows that a fit sees. They never change, and are read in blocks or as subsamples."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,13 +12,15 @@ from modalnls.core.algebra import median
 
 #: Above this many rows a leverage is small, and the loss close to quadratic near its minimum.
 MANY_ROWS = 5000
-# A block of this many cells stays in the processor's cache.
-_BLOCK_CELLS = 1 << 17
+#: A block of this many cells stays in the processor's cache.
+BLOCK_CELLS = 1 << 17
 # A subsample of at most this many cells is copied once; a larger one is read through an index.
 _COPY_CELLS = 1 << 20
 # Residuals this small beside a typical response are rounding error.
 _RESOLUTION = 1e-11
-_MASS_SHARE, _MASS_ROWS = 0.25, 5
+#: A value that this share of the responses have is a mass point, if they are not a mere handful.
+MASS_SHARE = 0.25
+_MASS_ROWS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +47,6 @@ class Rows:
     resolution: float
     mass_point: float | None = None
     positions: Indices | None = None
-    inherited_order: Indices | None = field(default=None, repr=False)
     counts: Floats | None = None
 
     @classmethod
@@ -54,37 +55,27 @@ class Rows:
         roots = np.ones(len(y)) if weights is None else np.sqrt(weights)
         sizes = np.abs(y * roots)[y != 0]
         values, counts = np.unique(y, return_counts=True)
-        massive = counts.max(initial=0) >= max(_MASS_SHARE * len(y), _MASS_ROWS)
+        massive = counts.max(initial=0) >= max(MASS_SHARE * len(y), _MASS_ROWS)
         mass_point = float(values[counts.argmax()]) if massive else None
         return cls(y, X, roots, _RESOLUTION * (median(sizes) if len(sizes) else 1.0), mass_point)
 
     def __len__(self) -> int:
         return len(self.y)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Leave out the blocks, which would repeat X."""
-        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
-
     def subset(self, chosen: Indices | Mask) -> "Rows":
         """Keep the rows at these positions, or where this mask is true."""
-        order: Any = None
-        if chosen.dtype == bool:
-            if len(self) > MANY_ROWS:
-                order = (np.cumsum(chosen) - 1)[self.order[chosen[self.order]]]
-            chosen = np.flatnonzero(chosen)
+        chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
         positions: Any = chosen if self.positions is None else self.positions[chosen]
         X = self.X
         if len(positions) * X.shape[1] <= _COPY_CELLS:
             X, positions = X.take(positions, axis=0), None
         y, roots = self.y[chosen], self.root_weights[chosen]
         counts = None if self.counts is None else self.counts[chosen]
-        return Rows(y, X, roots, self.resolution, self.mass_point, positions, order, counts)
+        return Rows(y, X, roots, self.resolution, self.mass_point, positions, counts)
 
     @cached_property
     def order(self) -> Indices:
         """An order of the rows that is free of their position and the columns' order and units."""
-        if self.inherited_order is not None:
-            return self.inherited_order
         order = np.argsort(self.y)
         if (np.diff(self.y[order]) > 0).all():
             return order
@@ -98,6 +89,15 @@ class Rows:
         if self.counts is None:
             return np.ones(len(self))
         return self.counts * (self.counts.sum() / (self.counts @ self.counts))
+
+    @cached_property
+    def untied(self) -> Floats:
+        """Near 1, but a half where `MASS_SHARE` of the other rows have the same response."""
+        ordered = np.sort(self.y)
+        values, counts = np.unique(ordered[1:][ordered[1:] == ordered[:-1]], return_counts=True)
+        places = np.searchsorted(values, self.y)
+        ties = np.append(counts, 0)[places] * (np.append(values, np.nan)[places] == self.y)
+        return np.asarray(1 / (1 + (ties / (MASS_SHARE * len(self))) ** 4))
 
     @property
     def has_no_mode(self) -> bool:
@@ -118,32 +118,15 @@ class Rows:
 
     def apply(self, function: Callable[[Floats], Floats]) -> Floats:
         """Evaluate a function of X with one result for each row."""
-        parts = [function(X) if at is None else function(X)[at] for _, X, at in self.stretches()]
+        parts = [function(X) for _, X in self.blocks()]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def blocks(self) -> Iterator[tuple[slice, Floats]]:
         """Yield each block's place among the rows, and its part of X."""
-        for span, X, chosen in self.stretches():
-            yield span, X if chosen is None else X[chosen]
-
-    def stretches(self) -> Iterator[tuple[slice, Floats, Indices | None]]:
-        """Yield each block's place, a stretch of X, and which of its rows are meant, if not all.
-
-        Reading most of X's rows in place is quicker than gathering them.
-        """
-        for span, stretch, chosen in self._layout:
-            yield span, self.X[stretch], chosen
-
-    @cached_property
-    def _layout(self) -> list[tuple[slice, Any, Any]]:
-        rows, length = self.positions, max(_BLOCK_CELLS // max(self.X.shape[1], 8), 1024)
-        spans = [slice(first, first + length) for first in range(0, len(self.y), length)]
-        if rows is None:
-            return [(span, span, None) for span in spans]
-        if 2 * len(rows) < len(self.X) or (np.diff(rows) <= 0).any():
-            return [(span, rows[span], None) for span in spans]
-        parts = ((span, rows[span]) for span in spans)
-        return [(span, slice(part[0], part[-1] + 1), part - part[0]) for span, part in parts]
+        length = max(BLOCK_CELLS // max(self.X.shape[1], 8), 1024)
+        for first in range(0, len(self.y), length):
+            span = slice(first, first + length)
+            yield span, self.X[span if self.positions is None else self.positions[span]]
 
 
 def representative(values: Floats, counts: Floats | None) -> Floats:

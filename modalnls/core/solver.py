@@ -2,7 +2,8 @@
 
 The E-step weighs the rows (`Objective.expand`) and the M-step lowers the penalized, weighted
 quadratic (`m_step`). Damping keeps the objective from rising. Near the solution the weights give
-way to the loss's own curvature, which makes the last steps Newton's.
+way to the loss's own curvature, which makes the last steps Newton's. Absorbed effects are
+projected out before each step (`Objective.projected`).
 """
 
 from contextlib import suppress
@@ -37,6 +38,11 @@ _VALLEY_AFTER = 8
 _SINGULAR, _REGULAR = 1e-14, 1e-8
 # Enough other points, on enough rows, for one of them to lie off any plateau.
 _PROBES, _PROBE_ROWS = 64, 200
+# Unless progress is slow, a projection serves until the weights have changed by this share.
+_STALE = 0.1
+# Among many levels some always lie where two modes merge, and creep. So the tolerance is at
+# least this many standard errors for each row.
+_CREEP = 3e-9
 
 
 @dataclass
@@ -57,8 +63,12 @@ class Workspace:
 
 
 class Solution(NamedTuple):
-    """Where the solver stopped, and whether that is an optimum and not a plateau."""
+    """Where the solver stopped, and whether that is an optimum and not a plateau.
 
+    `problem` is the one that was solved, with any absorbed effects as they were fitted.
+    """
+
+    problem: Problem
     expansion: Expansion
     converged: bool
     iterations: int = 0
@@ -90,6 +100,7 @@ def solve(
     max_iterations: int = MAX_ITERATIONS,
     warm: bool = False,
     after: Solution | None = None,
+    projects: bool = True,
 ) -> Solution:
     """Go downhill from `start`, moving the parameters at the sorted positions `free`.
 
@@ -103,20 +114,28 @@ def solve(
         Whether the start is near the solution, so that Newton steps may begin at once.
     after : Solution, optional
         A solution for the same g and much the same rows, whose workspace is taken over.
+    projects : bool
+        False lets absorbed effects follow the slopes by the last projection, to first order.
     """
     problem = objective.problem
     bounds = problem.bounds and (problem.bounds[0][free], problem.bounds[1][free])
-    workspace = (after and after.workspace) or Workspace()
-    walk = _Walk(objective, free, bounds, shrinkage, workspace, objective.has_costly_gram(free))
+    projects = projects and problem.effects is not None
+    walk = _Walk(
+        objective, free, bounds, shrinkage, (after and after.workspace) or Workspace(), projects
+    )
+    enough = max(tolerance, _CREEP * len(problem) * projects * objective.loss.has_newton)
     if not isinstance(start, Expansion):
         start = walk.expand(problem.clip(start), warm)
     if not start.loss < np.inf:
-        return Solution(start, False)
-    end, converged, iterations = walk.run(start, tolerance, max_iterations)
-    # A fit that only steers a search is spared the check.
+        return Solution(problem, start, False)
+    end, converged, iterations = walk.run(start, enough, max_iterations)
+    # A fit that only steers a search is spared the exact projection, and the check.
+    if projects and tolerance < _STALLED:
+        walk.objective = walk.objective.projected(end, enough, np.inf)[0]
+        end = walk.objective.expand(end.beta, free)
     if converged and tolerance < LOOSE and problem.g.has_local_optima:
         converged = not walk.is_on_plateau(end)
-    return Solution(end, converged, iterations, workspace)
+    return Solution(walk.objective.problem, end, converged, iterations, walk.workspace)
 
 
 def is_on_plateau(problem: Problem, beta: Floats, free: Indices) -> bool:
@@ -150,8 +169,19 @@ class _Walk:
     bounds: tuple[Floats, Floats] | None
     shrinkage: Shrinkage | None
     workspace: Workspace
-    reuses_gram: bool
+    projects: bool
     _rounding: tuple[Expansion | None, float] = None, 0.0
+
+    def __post_init__(self) -> None:
+        self.reuses_gram = self.objective.has_costly_gram(self.free) and not self.projects
+
+    def project(self, here: Expansion, tolerance: float, slow: bool) -> tuple[Expansion, float]:
+        """Move the absorbed effects, and say by how many standard errors."""
+        if not self.projects:
+            return here, 0.0
+        before = self.objective
+        self.objective, drift = before.projected(here, _STALE * (not slow), _STALE * tolerance)
+        return here if self.objective is before else self.expand(here.beta, here.newton), drift
 
     def expand(self, beta: Floats, newton: bool) -> Expansion:
         """Where a Gram matrix is costly, a Newton step rescales the last one that MEM summed."""
@@ -232,14 +262,20 @@ class _Walk:
         damping, growth, failures = 0.0, 4.0, 0
         # Damping follows the largest recent diagonal (More 1978), so that a parameter whose
         # derivative fades is not flung onto a plateau.
-        damping_scale = np.abs(here.gram.diagonal())
-        iteration, stale, reused = 0, False, self.reuses_gram
-        newton_range = _REUSE_RANGE**2 * len(self.objective.problem) if reused else _NEWTON_RANGE**2
+        damping_scale = here.gram.diagonal()
+        iteration, stale, drift = 0, False, 0.0
+        newton_range = (
+            _REUSE_RANGE**2 * len(self.objective.problem) if self.reuses_gram else _NEWTON_RANGE**2
+        )
         for iteration in range(max_iterations):
+            here, drift = self.project(here, tolerance, iteration > _VALLEY_AFTER)
+            damping_scale = damping_scale if iteration else np.abs(here.gram.diagonal())
             beta, length = self.propose(here, damping * damping_scale if damping else None)
             if self.is_optimal(here, beta, length, tolerance) and (
                 not damping or self.is_optimal(here, *self.propose(here, None), tolerance)
             ):
+                if drift > tolerance:
+                    continue
                 return here, True, iteration
             if self.is_negligible(here, length, 0.0):
                 # The objective cannot see such a step, but it may settle a zero or a bound.
@@ -264,7 +300,7 @@ class _Walk:
                 if beyond.loss + self.penalty(second) < there.loss + self.penalty(beta):
                     fall = here.loss + self.penalty(here.beta) - beyond.loss - self.penalty(second)
                     there, gain = beyond, max(gain, fall / length)
-            stale = reused and here.newton and not 0.7 < gain < 1.3
+            stale = self.reuses_gram and here.newton and not 0.7 < gain < 1.3
             if gain > 1e-4:
                 here, growth, failures = there, 4.0, 0
                 damping_scale = np.maximum(0.5 * damping_scale, here.gram.diagonal())
@@ -278,7 +314,7 @@ class _Walk:
                 damping = max(growth * damping, 1e-2 * self._bend(here, damping_scale))
                 growth, failures = min(2 * growth, 100.0), failures + 1
         close = self.is_optimal(here, *self.propose(here, None), max(tolerance, _STALLED))
-        return here, close, iteration + 1
+        return here, close and drift < LOOSE, iteration + 1
 
     def _bend(self, here: Expansion, damping_scale: Floats) -> float:
         """The curvature along the undamped step: less damping than this changes nothing."""

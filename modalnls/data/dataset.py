@@ -267,11 +267,6 @@ class Dataset:
         factors = 0 if self.absorbed is None else len(self.absorbed.levels)
         return np.r_[np.zeros(len(self.controls)), np.full(factors, -1.0)]
 
-    @property
-    def factors(self) -> list[Indices]:
-        """The columns of each factor that has several."""
-        return [term.positions for term in self.terms if term.coding and len(term.positions) > 1]
-
     def encode(self, exog: Any) -> tuple[Floats, UserRows]:
         """Return X for the complete rows of new data, or for the rows in use if None."""
         X, rows = self.X, UserRows.every(self.rows.labels, self.rows.labelled)

@@ -7,56 +7,44 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modalnls._typing import Floats, Indices, Mask
+from modalnls._typing import Floats, Indices
 from modalnls.core.algebra import marked
 from modalnls.core.fit import Fit
 from modalnls.core.mstep import Shrinkage
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
-from modalnls.core.solver import LOOSE, TIGHT
+from modalnls.core.solver import TIGHT
 from modalnls.estimators.descent import search_rows
-from modalnls.estimators.scale import OUTLIER_CUTOFF
-from modalnls.estimators.screen import Suspects
 from modalnls.inference.equations import Block, Equations
 
 #: A row with less weight than this has no say.
 REJECTED = 0.05
-
-
-class Stage(NamedTuple):
-    """How exactly a fit is tuned, and how far it may widen the bandwidth beyond the best."""
-
-    tolerance: float
-    slack: float = 0.0
-
-
-#: A step of a search; the fit that selection starts from; the fit that is reported. Taking the
-#: very lowest point of a noisy variance curve would flatter the last one's standard errors.
-ROUGH, PILOT, FINAL = Stage(LOOSE), Stage(1e-4), Stage(TIGHT, 0.4)
+#: A factor with more levels, absorbed or not, is no feature of the spread.
+MOST_LEVELS = 12
+#: The tolerances of a step in a search, of the fit that selection starts from, and of the last one.
+ROUGH, PILOT, FINAL = 0.1, 0.01, TIGHT
 
 
 @dataclass(frozen=True)
 class Start:
     """What is known before a fit of `size` parameters.
 
-    `exact` replaces the search. `factor_levels` lists the rows of each factor level and dummy, and
-    `factors` the columns of each factor. `suspects` replaces the screen of X.
+    `exact` replaces the search. No row is far out in the `categorical` columns, and the spread
+    does not follow the `ignored`.
     """
 
     size: int
     hint: Floats | None = None
     exact: Floats | None = None
-    factor_levels: Sequence[Indices] = ()
-    factors: Sequence[Indices] = ()
-    suspects: Suspects | None = None
+    categorical: Sequence[int] = ()
+    ignored: Sequence[int] = ()
 
     def guesses(self, problem: Problem, free: Indices) -> list[Floats]:
         """List the hint, then the mean function's own guesses, with zeros outside `free`."""
         given = [] if self.hint is None else [self.hint]
         rows = problem.thinned(search_rows(len(free))).rows
         guesses = [*given, *problem.g.guesses(rows.columns(), rows.y)] or [np.zeros(self.size)]
-        mask = marked(free, self.size)
-        return [np.where(mask & np.isfinite(guess), guess, 0.0) for guess in guesses]
+        return [np.where(marked(free, self.size) & np.isfinite(b), b, 0.0) for b in guesses]
 
 
 class TuningCurve(NamedTuple):
@@ -70,19 +58,17 @@ class TuningCurve(NamedTuple):
 class Estimator(ABC):
     """A subclass needs `pilot` and `retune`. Selection and the covariance are the same for all."""
 
-    #: Whether rows set aside may stay out of the final fit, if they would move it.
-    may_exclude = False
     #: Whether outliers get no weight, and whether a mass point draws the fit to it.
     rejects = drawn_to_mass_point = False
     #: The summary's heading, if not the model's.
     title = ""
 
     @abstractmethod
-    def pilot(self, problem: Problem, start: Start, free: Indices, stage: Stage) -> Fit:
+    def pilot(self, problem: Problem, start: Start, free: Indices, tolerance: float) -> Fit:
         """Find and tune the fit from nothing."""
 
     @abstractmethod
-    def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, stage: Stage) -> Fit:
+    def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, tolerance: float) -> Fit:
         """Tune again for another set of parameters, starting at `beta`."""
 
     def polish(self, fit: Fit, shrinkage: Shrinkage | None = None) -> Fit:
@@ -98,13 +84,9 @@ class Estimator(ABC):
         """Return the equations of the estimated tuning, where its noise moves the fit."""
         return None
 
-    def outliers(self, fit: Fit) -> Mask:
-        """Mark the rows that lie far from the fit."""
-        return np.abs(fit.residuals) > OUTLIER_CUTOFF * fit.scale
-
     def is_exact(self, fit: Fit) -> bool:
         """Say whether the scale is mere rounding. A robust one stops at the resolution."""
-        return fit.scale <= 1.001 * fit.problem.rows.resolution
+        return fit.scale <= 2 * fit.problem.rows.resolution
 
     def bandwidth(self, fit: Fit) -> float:
         """Return h, at a row of median spread."""

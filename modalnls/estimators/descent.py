@@ -1,7 +1,9 @@
 """The search for the best optimum of a loss, which survives a poor guess."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +12,11 @@ from modalnls.core.algebra import median
 from modalnls.core.losses import Loss
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
-from modalnls.core.solver import LOOSE, MAX_ITERATIONS, Solution, rank, solve
+from modalnls.core.solver import LOOSE, MAX_ITERATIONS, TIGHT, Solution, rank, solve
 from modalnls.estimators.projection import Effort, Projection, broadcasts, linear_parameters
 from modalnls.exceptions import EstimationError
+from modalnls.functions.absorbed import Absorbed
+from modalnls.functions.index import linear
 
 # With more nonlinear parameters, or more in all, a search seldom wins, so it waits for a doubt.
 _FEW_NONLINEAR, _FEW_PARAMETERS = 6, 30
@@ -39,6 +43,45 @@ def search_rows(parameters: int) -> int:
     return max(1000, 12 * parameters)
 
 
+def subsample(problem: Problem, parameters: int) -> Problem:
+    """Return as many rows as a search needs, with absorbed units whole if they are small."""
+    g: Any = problem.g
+    if g.label_columns and (step := max(g.sizes) // search_rows(parameters)) > 1:
+        places = g.places(problem.rows.columns())
+        units = places[np.argmax(g.sizes)]
+        means = np.bincount(units, problem.rows.y) / np.maximum(np.bincount(units), 1)
+        chosen = np.argsort(np.argsort(means))[units] % step == step // 2
+        g = replace(g, rank=min(len(np.unique(places[:, chosen])), g.rank))
+        problem = replace(problem.subset(chosen), g=g)
+    return problem.thinned(search_rows(parameters + g.absorbed_df))
+
+
+def on_index(problem: Problem, beta: Floats, method: Callable[[Problem], Solution]) -> Solution:
+    """Find a start. With absorbed effects, fit the index to the response's inverse link.
+
+    On the response's own scale, one row with a huge index would decide its level's effect.
+    """
+    if not isinstance(g := problem.g, Absorbed):
+        return method(problem)
+    index = problem
+    if not g.additive:
+        target = g.inner.inverse(problem.rows.y)
+        rows = replace(problem.rows, y=np.nan_to_num(target), resolution=TIGHT, mass_point=None)
+        index = replace(problem, g=replace(g, inner=linear), rows=rows).weighted(
+            1.0 * np.isfinite(target)
+        )
+    if not g.levels.any():
+        level = median(index.rows.y - index.fitted(beta)) / len(g.sizes)
+        index = replace(index, g=replace(g, inner=linear, levels=g.levels + level))
+    found = method(index)
+    if g.additive:
+        return found
+    return found._replace(
+        problem=replace(problem, g=replace(found.problem.g, inner=g.inner)),  # type: ignore[type-var]
+        expansion=found.expansion._replace(fitted=g.inner.link(found.fitted)),
+    )
+
+
 def descend(
     problem: Problem,
     loss: Loss,
@@ -56,22 +99,20 @@ def descend(
     if not problem.g.has_local_optima and np.isfinite(best.loss):
         return best
     best = _search(objective, run, best, problem.clip(guesses[0]), free)
-    flipped = best.beta * guesses[0] < 0
-    if flipped.any():
-        # Of two mirror-image solutions, the user means the one with the start's signs.
-        mirror, others = np.where(flipped, -best.beta, best.beta), free[~flipped[free]]
-        mirror = solve(objective, mirror, others, tolerance=LOOSE, max_iterations=20).beta
-        image = run(mirror)
-        if (image.beta * guesses[0] < 0).sum() < flipped.sum():
-            best = _better(image, best)
-        else:
-            best = _better(best, image)
-    return best
+    if not (flipped := best.beta * guesses[0] < 0).any():
+        return best
+    # Of two mirror-image solutions, the user means the one with the start's signs.
+    mirror, others = np.where(flipped, -best.beta, best.beta), free[~flipped[free]]
+    image = run(solve(objective, mirror, others, tolerance=LOOSE, max_iterations=20).beta)
+    return (
+        _better(image, best)
+        if (image.beta * guesses[0] < 0).sum() < flipped.sum()
+        else _better(best, image)
+    )
 
 
 def _better(holder: Solution, rival: Solution, margin: float = _EQUAL) -> Solution:
-    gap = 2 * (holder.loss - rival.loss)
-    return rival if gap > margin * rival.expansion.variance else holder
+    return rival if 2 * (holder.loss - rival.loss) > margin * rival.expansion.variance else holder
 
 
 def _is_sound(solution: Solution) -> bool:
@@ -102,14 +143,13 @@ def _search(
         return best
     # Spaced rows come in an order of their own, so the search is blind to the user's.
     shape = problem.subset(problem.rows.spaced(min(len(problem), _SHAPE_ROWS + 2 * len(free))))
-    linear = linear_parameters(shape, hint, free, _FEW_NONLINEAR) if few else free[:0]
-    others = np.setdiff1d(free, linear)
+    solved = linear_parameters(shape, hint, free, _FEW_NONLINEAR) if few else free[:0]
+    others = np.setdiff1d(free, solved)
     if not len(others) or (trusted and len(others) > _FEW_NONLINEAR):
         return best
-    projection = Projection(shape, objective.loss, linear, others)
-    search = partial(projection.search, hint)
+    search = partial(Projection(shape, objective.loss, solved, others).search, hint)
     # A start with no amplitude, as the built-in curves have, favours no optimum.
-    favoured = sound and (hint[linear] if len(linear) else hint).any()
+    favoured = sound and (hint[solved] if len(solved) else hint).any()
     margin = _CLEARLY_BETTER if favoured else _EQUAL
     settled = trusted and 2 * (objective.value(hint) - best.loss) < margin * best.expansion.variance
     if settled and all(objective.value(point) >= best.loss for point in search(_GLANCE)):
@@ -120,9 +160,7 @@ def _search(
             found = _preferred(found, run(point))
         if _is_sound(found):
             break
-    best = _better(best, found, margin) if favoured else found
-    mirror = projection.mirror(best.beta, hint)
-    return best if mirror is best.beta else _better(run(mirror), best)
+    return _better(best, found, margin) if favoured else found
 
 
 def _efforts(nonlinear: int, affordable: bool) -> list[Effort]:
@@ -132,11 +170,3 @@ def _efforts(nonlinear: int, affordable: bool) -> list[Effort]:
     full = Effort(points=128, rounds=nonlinear, refined=4 * nonlinear, steps=4 + 2 * nonlinear)
     light = Effort(points=24, rounds=nonlinear, refined=nonlinear + 1, steps=4)
     return [full if affordable else light, full._replace(refined=64, steps=20)]
-
-
-def best_descent(problem: Problem, loss: Loss, guesses: Sequence[Floats], free: Indices) -> Floats:
-    """Return the best fit that the guesses lead to, on as many rows as a search needs."""
-    best = descend(problem.thinned(search_rows(len(free))), loss, guesses, free)
-    if not np.isfinite(best.loss):
-        raise UndefinedError
-    return best.beta

@@ -15,8 +15,7 @@ from modalnls.core.problem import Problem
 from modalnls.core.rows import Rows
 from modalnls.core.solver import LOOSE
 from modalnls.core.terms import Support
-from modalnls.estimators.absorbed import AbsorbedLeastSquares
-from modalnls.estimators.base import FINAL, Estimator, Start
+from modalnls.estimators.base import FINAL, Estimator
 from modalnls.estimators.least_squares import LeastSquares
 from modalnls.estimators.modal.estimator import ModalRegression
 from modalnls.estimators.procedure import Estimate, Procedure
@@ -65,7 +64,7 @@ class ControlFunction(Procedure):
             else self.instruments
         )
         X = np.hstack([rows.X[:, :width], Z, rows.X[:, self._controls.stop :]])
-        # Neither the screen nor the spread may look at this stage's own response.
+        # This stage's spread must not follow its own response.
         X[:, self.endogenous] = 0.0
         exogenous = np.flatnonzero(~np.isin(self.columns, self.endogenous))
         columns = np.r_[self.columns[exogenous], width + np.arange(self.instruments.shape[1])]
@@ -78,9 +77,7 @@ class ControlFunction(Procedure):
         )
         members = tuple(np.searchsorted(exogenous, term) for term in self.terms.columns)
         terms = replace(self.terms, size=len(columns), columns=members, focus=())
-        start = Start(
-            len(columns), factor_levels=self.start.factor_levels, factors=self.start.factors
-        )
+        start = replace(self.start, size=len(columns), hint=None, exact=None)
         options = replace(self.options, estimator=self._estimator(own), start_params=None)
         return Procedure(Problem(fitted, own), terms, start, options)
 
@@ -89,12 +86,12 @@ class ControlFunction(Procedure):
         estimator = self.options.estimator
         if isinstance(estimator, ModalRegression) and not rows.has_no_mode:
             return replace(estimator, bandwidth_rule="auto", spread_rule="auto")
-        return AbsorbedLeastSquares() if self.problem.g.label_columns else LeastSquares()
+        return LeastSquares()
 
     def controlled(self, problem: Problem, first: tuple[Fit, ...]) -> Problem:
         X = problem.rows.X.copy()
         X[:, self._controls] = np.column_stack([fit.problem.rows.y - fit.fitted for fit in first])
-        return replace(problem, rows=replace(problem.rows, X=X, inherited_order=None))
+        return replace(problem, rows=replace(problem.rows, X=X))
 
     def run(self) -> Estimate:
         """Select in both stages, and keep in both whatever either needs."""

@@ -1,19 +1,23 @@
 """Least squares, and any other loss that has nothing to tune."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
-from modalnls._typing import Floats, Indices, Mask
+from modalnls._typing import Floats, Indices
 from modalnls.core.fit import Fit
 from modalnls.core.losses import Loss, Squared
 from modalnls.core.mstep import Shrinkage
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
-from modalnls.core.solver import solve
-from modalnls.estimators.base import Estimator, Stage, Start
-from modalnls.estimators.descent import best_descent
-from modalnls.estimators.scale import OUTLIER_CUTOFF, robust_scale
+from modalnls.core.solver import LOOSE, Solution, solve
+from modalnls.estimators.base import Estimator, Start
+from modalnls.estimators.descent import descend, on_index, search_rows
+
+
+def _squares(beta: Floats, free: Indices, problem: Problem) -> Solution:
+    return solve(Objective(problem, Squared()), beta, free, tolerance=LOOSE, max_iterations=1)
 
 
 @dataclass(frozen=True)
@@ -22,26 +26,26 @@ class LeastSquares(Estimator):
 
     loss: Loss = field(default_factory=Squared)
 
-    def pilot(self, problem: Problem, start: Start, free: Indices, stage: Stage) -> Fit:
-        beta = start.exact
-        if beta is None:
-            beta = best_descent(problem, self.loss, start.guesses(problem, free), free)
-        solution = solve(Objective(problem, self.loss), beta, free, tolerance=stage.tolerance)
+    def pilot(self, problem: Problem, start: Start, free: Indices, tolerance: float) -> Fit:
+        guesses = start.guesses(problem, free) if start.exact is None else [start.exact]
+        moved = free if start.exact is None else free[:0]
+        if problem.g.label_columns and not problem.g.additive:
+            found = on_index(problem, guesses[0], partial(_squares, guesses[0], moved))
+            problem, guesses[0] = found.problem, found.beta
+        elif len(moved) and not problem.g.label_columns:
+            guesses[0] = descend(
+                problem.thinned(search_rows(len(free))), self.loss, guesses, free
+            ).beta
+        solution = solve(Objective(problem, self.loss), guesses[0], free, tolerance=tolerance)
         return self.scaled(
-            Fit(problem, np.ones(len(problem), dtype=bool), self.loss, free, solution, 0)
+            Fit(solution.problem, np.ones(len(problem), dtype=bool), self.loss, free, solution, 0)
         )
 
-    def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, stage: Stage) -> Fit:
-        return self.scaled(fit.solved(beta, free, tolerance=stage.tolerance, after=fit.solution))
+    def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, tolerance: float) -> Fit:
+        return self.scaled(fit.solved(beta, free, tolerance=tolerance, after=fit.solution))
 
     def polish(self, fit: Fit, shrinkage: Shrinkage | None = None) -> Fit:
         return self.scaled(fit) if shrinkage is None else fit
-
-    def outliers(self, fit: Fit) -> Mask:
-        scale = robust_scale(
-            fit.problem.rows, fit.residuals, len(fit.free) + fit.problem.g.absorbed_df
-        )
-        return np.abs(fit.residuals) > OUTLIER_CUTOFF * scale
 
     def is_exact(self, fit: Fit) -> bool:
         return fit.scale <= 0.01 * fit.problem.rows.resolution

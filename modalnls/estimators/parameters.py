@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from modalnls._typing import Floats, Mask
-from modalnls.core.algebra import collinear_columns, marked
+from modalnls.core.algebra import marked
 from modalnls.core.fit import Fit
-from modalnls.estimators.descent import search_rows
 
 
 @dataclass(frozen=True)
@@ -40,14 +37,3 @@ class ParameterMap:
     def fixed(self, fit: Fit) -> dict[str, Mask]:
         """Mark the kept parameters that have no error, by the reason."""
         return {"is at its bound, where the usual tests do not apply": self.touched(fit.on_bound())}
-
-
-def unidentified(fit: Fit) -> Mask:
-    """Mark the solver's parameters that the fit's rows cannot tell apart."""
-    collinear = np.zeros(len(fit.beta), dtype=bool)
-    # A few rows are enough to prove full rank; only a failure needs them all.
-    for problem in (fit.used.thinned(search_rows(len(fit.free))), fit.used):
-        collinear[fit.free] = collinear_columns(problem.jacobian(fit.beta, fit.free))
-        if not collinear.any():
-            break
-    return collinear

@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from modalnls._typing import Floats, Mask
 from modalnls.core.fit import Fit
@@ -29,8 +28,6 @@ from modalnls.selection.path import Path
 from modalnls.selection.untested import untested
 from modalnls.selection.validation import cross_validate
 
-# Rows set aside come back unless that worsens the others' fit at this level of significance.
-_RETURN_LEVEL = 0.05
 STAGES = ("start and tuning", "selection", "final fit", "covariance")
 
 
@@ -118,6 +115,16 @@ class Procedure:
     options: Options
     hidden: int = 0
 
+    @property
+    def selects(self) -> bool:
+        """Whether there is a penalty, and a term for it to drop."""
+        return self.options.penalty is not None and len(self.terms) > 0
+
+    @property
+    def tolerance(self) -> float:
+        """The tolerance of the fit before selection."""
+        return PILOT if self.selects else FINAL
+
     def parameters(self, fit: Fit) -> ParameterMap:
         """Return the map from a fit's parameters to the reported ones."""
         return ParameterMap(self.terms.size - self.hidden)
@@ -145,10 +152,8 @@ class Procedure:
 
     def is_feasible(self) -> bool:
         """Say whether there are rows enough."""
-        n = len(self.problem)
-        return n - self.problem.g.absorbed_df > self.terms.size or (
-            self.options.penalty is not None and is_wide(n, self.terms)
-        )
+        wide = self.options.penalty is not None and is_wide(len(self.problem), self.terms)
+        return wide or len(self.problem) - self.problem.g.absorbed_df > self.terms.size
 
     def run(self) -> Estimate:
         """Estimate. Floating-point warnings are the caller's to silence."""
@@ -158,17 +163,18 @@ class Procedure:
             fitted, rest = found <= rest.terms.within(pilot.free), rest.exempting(found)
             pilot = pilot if fitted else rest._pilot()
         controls, held = rest._predictors_of_focus(pilot), rest.terms.within(pilot.free)
-        retune, names = (
-            partial(self.options.estimator.retune, start=self.start),
-            rest.terms.named(controls),
-        )
+        retune = partial(self.options.estimator.retune, start=self.start)
         if not controls <= held:
             pilot = retune(
-                pilot, beta=pilot.beta, free=rest.terms.free(held | controls), stage=PILOT
+                pilot, beta=pilot.beta, free=rest.terms.free(held | controls), tolerance=PILOT
             )
         if len(controls) == len(rest.terms) and len(self.terms) and (controls or stay):
-            pilot = retune(pilot, beta=pilot.beta, free=pilot.free, stage=FINAL)
-        return replace(rest.exempting(controls).select(pilot), controls=names, untested=tuple(stay))
+            pilot = retune(pilot, beta=pilot.beta, free=pilot.free, tolerance=FINAL)
+        return replace(
+            rest.exempting(controls).select(pilot),
+            controls=rest.terms.named(controls),
+            untested=tuple(stay),
+        )
 
     def exempting(self, support: Support) -> "Procedure":
         """Stop penalizing these terms."""
@@ -176,9 +182,8 @@ class Procedure:
 
     def untested(self, pilot: Fit) -> Support:
         """Return the terms that automatic selection has no evidence on."""
-        options = self.options
-        automatic = options.penalty is not None and options.alpha is None and len(self.terms)
-        return untested(pilot, self.terms, options.cov_type) if automatic else Support()
+        automatic = self.selects and self.options.alpha is None
+        return untested(pilot, self.terms, self.options.cov_type) if automatic else Support()
 
     def grown(self, fit: Fit, cost: Floats) -> Fit:
         """Add to a fit the terms that pay their price."""
@@ -186,14 +191,19 @@ class Procedure:
         return grow(fit, self.terms, cost, lambda f: retune(f, self.start, f.beta, f.free, ROUGH))
 
     def _pilot(self) -> Fit:
-        problem, terms, start, options = self.problem, self.terms, self.start, self.options
-        penalized, estimator = options.penalty is not None and len(terms) > 0, options.estimator
-        wide = penalized and is_wide(len(problem), terms)
+        problem, terms, start, estimator = (
+            self.problem,
+            self.terms,
+            self.start,
+            self.options.estimator,
+        )
+        wide = self.selects and is_wide(len(problem), terms)
         support = frozenset(range(len(terms)))
         if wide:
             support = terms.closed(Support() if start.exact is None else terms.nonzero(start.exact))
-        stage = ROUGH if wide else PILOT if penalized else FINAL
-        pilot = estimator.pilot(problem, start, terms.free(support), stage)
+        pilot = estimator.pilot(
+            problem, start, terms.free(support), ROUGH if wide else self.tolerance
+        )
         if not np.isfinite(pilot.solution.loss):
             raise UndefinedError
         if wide:
@@ -204,7 +214,7 @@ class Procedure:
     def _predictors_of_focus(self, pilot: Fit) -> Support:
         """Regress each focus column of the Jacobian on the others, with the pilot's row weights."""
         terms, found = self.terms, Support()
-        if self.options.penalty is None or not (terms.focus and len(terms)):
+        if not (self.selects and terms.focus):
             return found
         jacobian = pilot.problem.jacobian(pilot.beta, np.arange(terms.size))
         jacobian *= np.sqrt(pilot.padded(pilot.terms.weight)[:, None])
@@ -228,16 +238,15 @@ class Procedure:
         """Tune and select again from this pilot, with each row counted so many times."""
         problem = pilot.problem.counted(counts)
         fit = replace(pilot, problem=problem).solved(pilot.beta, pilot.free, tolerance=LOOSE)
-        stage = PILOT if self.options.penalty is not None and len(self.terms) else FINAL
         return self._select(
-            self.options.estimator.retune(fit, self.start, fit.beta, fit.free, stage)
+            self.options.estimator.retune(fit, self.start, fit.beta, fit.free, self.tolerance)
         )
 
     def _select(self, pilot: Fit) -> Estimate:
         terms, options, n = self.terms, self.options, len(self.problem)
         estimator, unshrunk = options.estimator, np.zeros(terms.size, dtype=bool)
         if options.penalty is None or not len(terms):
-            return Estimate(_finish(pilot, estimator), unshrunk)
+            return Estimate(estimator.polish(pilot), unshrunk)
         options.announce(STAGES[1])
         path = Path(pilot, terms, options.penalty, options.standardize, terms.within(pilot.free))
         effective = self.problem.rows.effective.sum()
@@ -246,8 +255,7 @@ class Procedure:
             # The bootstrap's counts raise the dispersion, and would make real effects look weaker.
             # Among very many terms that is needed, to keep out the noise that the counts add.
             cost = cost * (pilot.problem.rows.effective.sum() / effective)
-        uneven = options.sampling or pilot.loss.has_variance
-        criterion = Criterion(pilot, terms, cost, options.cov_type, uneven)
+        criterion = Criterion(pilot, terms, cost, options.cov_type, options.sampling)
         trace = partial(_trace, path, criterion, options.criterion == "cv")
         if options.alpha is not None:
             beta = pilot.beta if self.start.exact is None else self.start.exact
@@ -270,12 +278,12 @@ class Procedure:
         fit = estimator.retune(pilot, self.start, beta, terms.free(support), FINAL)
         penalized = partial(_solved_at, path, alpha, estimator)
         changes = terms.named(support - on_path), terms.named(on_path - support)
-        return Estimate(_finish(fit, estimator), unshrunk, alpha, trace, penalized, pilot, *changes)
+        return Estimate(estimator.polish(fit), unshrunk, alpha, trace, penalized, pilot, *changes)
 
 
+@np.errstate(all="ignore")
 def _solved_at(path: Path, alpha: float, estimator: Estimator) -> Floats:
-    with np.errstate(all="ignore"):
-        return _penalized(path, alpha, path.pilot.beta, estimator)[0].beta
+    return _penalized(path, alpha, path.pilot.beta, estimator)[0].beta
 
 
 def _penalized(path: Path, alpha: float, beta: Floats, estimator: Estimator) -> tuple[Fit, Mask]:
@@ -290,46 +298,22 @@ def _penalized(path: Path, alpha: float, beta: Floats, estimator: Estimator) -> 
         if not (missing := terms.closed(nonzero) - nonzero - exempt):
             break
         exempt |= missing
-    fit = replace(path.pilot, solution=solution, free=terms.free(nonzero))
-    if not fit.kept.all():
-        whole = replace(fit, kept=np.ones_like(fit.kept))
-        path, solution = path.solve_fully(alpha, beta, whole, exempt)
-        fit = _choose_rows(fit, replace(whole, solution=solution), estimator)
     shrinkage = path.shrinkage(alpha, exempt)
-    fit = estimator.polish(replace(fit, free=path.free), shrinkage)
+    fit = path.pilot.solved(beta, path.free, shrinkage=shrinkage, warm=True, after=solution)
+    fit = estimator.polish(fit, shrinkage)
     slopes = path.penalty.derivative(shrinkage.sizes(fit.beta[path.free]), shrinkage.alphas)
     shrunk = np.zeros(terms.size, dtype=bool)
     shrunk[path.free] = ((slopes > 0) @ shrinkage.members > 0) & (fit.beta[path.free] != 0)
     return replace(fit, free=terms.free(terms.closed(terms.nonzero(fit.beta)))), shrunk
 
 
-def _finish(fit: Fit, estimator: Estimator) -> Fit:
-    if not fit.kept.all():
-        whole = replace(fit, kept=np.ones_like(fit.kept))
-        again = partial(Fit.solved, beta=fit.beta, free=fit.free, after=fit.solution, warm=True)
-        chosen = _choose_rows(fit, again(whole), estimator)
-        fit = again(fit) if chosen is fit else chosen
-    return estimator.polish(fit)
-
-
-def _choose_rows(fit: Fit, whole: Fit, estimator: Estimator) -> Fit:
-    """Take the fit to every row, unless it spoils the fit of the rows that were trusted."""
-    before, after = fit.terms, whole.terms
-    rise = 2 * (after.rho[fit.kept].sum() - before.rho.sum()) * before.curvature.sum()
-    # A few rows can move the fit in only as many directions.
-    df = np.clip(after.weight[~fit.kept].sum(), 1, len(fit.free) or 1)
-    harmless = rise <= special.chdtri(df, _RETURN_LEVEL) * (before.psi @ before.psi)
-    finite = np.isfinite(whole.solution.loss)
-    return whole if finite and (harmless or not estimator.may_exclude) else fit
-
-
+@np.errstate(all="ignore")
 def _trace(path: Path, criterion: Criterion, validated: bool = False) -> Trace:
     rows = []
-    with np.errstate(all="ignore"):
-        for alpha, solution in path.exact():
-            support = path.terms.closed(path.terms.nonzero(solution.beta))
-            criterion.refit(support, solution.beta)
-            rows.append((alpha, solution.beta, criterion.score(support), solution.converged))
+    for alpha, solution in path.exact():
+        support = path.terms.closed(path.terms.nonzero(solution.beta))
+        criterion.refit(support, solution.beta)
+        rows.append((alpha, solution.beta, criterion.score(support), solution.converged))
     trace = Trace(*map(np.array, zip(*rows, strict=True)))
     if validated:
         return trace._replace(criterion=cross_validate(path, trace.alphas, criterion.kind)[1])

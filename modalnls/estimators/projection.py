@@ -112,16 +112,6 @@ class Projection:
         nearest = tied[gaps[tied][:, self.others].sum(axis=1).argmin()]
         return points[np.r_[nearest, _distinct(losses)[1:]]]
 
-    def mirror(self, beta: Floats, hint: Floats) -> Floats:
-        """Give each nonlinear parameter the hint's sign, where the linear ones can make up."""
-        for j in self.others[(beta * hint)[self.others] < 0]:
-            pair = np.array([beta, beta])
-            pair[1, j] *= -1
-            pair, _, losses = self._profile(self.problem.clip(pair))
-            if np.isclose(losses[1], losses[0], rtol=_TIE, atol=0):
-                beta = pair[1]
-        return beta
-
     def _profile(
         self, points: Floats, weights: Floats | None = None
     ) -> tuple[Floats, Floats, Floats]:

@@ -1,130 +1,100 @@
-"""A start that outliers cannot mislead."""
+"""The two starts: least absolute error, and an S-estimate on the rows that are central in X."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from modalnls._typing import Floats, Indices
-from modalnls.core.algebra import median
+from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.algebra import median, order_statistic
 from modalnls.core.losses import Modal, SmoothAbsolute, Squared
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
-from modalnls.core.solver import solve
-from modalnls.estimators.descent import UndefinedError, descend
-from modalnls.estimators.scale import S_BANDWIDTH, m_scale
+from modalnls.core.solver import Solution, solve
+from modalnls.estimators.base import Start
+from modalnls.estimators.descent import UndefinedError, descend, on_index
+from modalnls.estimators.outlyingness import central_rows
+from modalnls.estimators.scale import S_BANDWIDTH, m_scale, mad_scale
 
-_SEED = 20140701
-# Fits through a few rows each are cheap and likely to be clean only with few parameters.
-# Halves fail sooner on few rows, so a few more parameters are allowed there.
-_ELEMENTAL_PARAMETERS, _ELEMENTAL_SUBSETS, _ELEMENTAL_ROWS = (5, 8), 20, 200
-_ROUGH = 1.0
-
-
-def rough_start(problem: Problem, guesses: Sequence[Floats], free: Indices) -> Floats:
-    """Return the least-absolute-error fit, of those from the guesses, with the least M-scale."""
-    bases = list(_bases(problem, guesses, free))
-    if not bases:
-        raise UndefinedError
-    scales = np.array([m_scale(problem.rows, problem.residuals(beta), len(free)) for beta in bases])
-    # Among fits that are as good as each other, the first is the one nearest the user's start.
-    return bases[int(np.argmax(scales <= 1.01 * scales.min()))]
+#: The weight of a row that a start leaves out. It still places a level that has no other rows.
+FAINT = 1e-4
+# Absolute error is rounded off within this many scales of zero.
+_ROUNDING = 0.2
+#: The solver's steps towards a start: in all, and from a point that is already close.
+STEPS, FEW_STEPS = 8, 3
+# The S-estimate also leaves out this share of the rows, those with the most leverage.
+_LEVERAGED = 0.1
 
 
-def robust_start(problem: Problem, base: Floats, free: Indices) -> Floats:
-    """Return the candidate with the smallest M-scale, refined towards the S-estimate.
-
-    The modal objective itself is no guide: its best optimum may be the one through the outliers.
-    """
-    candidates = [base]
-    if len(problem) >= 4 * len(free):
-        candidates += [
-            least_absolute(problem.subset(half), base, free, 3) for half in _halves(problem)
-        ]
-    if len(free) <= _ELEMENTAL_PARAMETERS[len(problem) < 50] and len(problem) > 2 * len(free) + 2:
-        candidates += _elemental(problem, base, free)
-    ranked = [
-        (m_scale(problem.rows, problem.residuals(beta), len(free)), beta) for beta in candidates
-    ]
-    ranked.sort(key=lambda pair: pair[0])
-    ranked = [_concentrate(problem, beta, scale, free) for scale, beta in ranked[:2]]
-    scale, beta = min(ranked, key=lambda pair: pair[0])
-    return _concentrate(problem, beta, scale, free)[1]
-
-
-def _bases(problem: Problem, guesses: Sequence[Floats], free: Indices) -> Iterator[Floats]:
-    """Yield least-absolute-error fits to all rows."""
-    usable = [
-        guess for guess in guesses if np.isfinite(problem.residuals(problem.clip(guess))).all()
-    ]
-    if usable and not problem.g.has_local_optima:
-        yield from (least_absolute(problem, problem.clip(guess), free, 8) for guess in usable)
-        return
-    squares = descend(problem, Squared(), guesses, free)
-    if np.isfinite(squares.loss):
-        yield squares.beta
-        yield least_absolute(problem, squares.beta, free, 8)
-        # Outliers can drag least squares into another basin, so the guesses are tried afresh.
-        width = 0.1 * median(np.abs(problem.rows.y - median(problem.rows.y)) * problem.precision)
-        loss = SmoothAbsolute(max(width, problem.rows.resolution))
-        yield least_absolute(problem, descend(problem, loss, guesses, free, 100).beta, free, 8)
-
-
-def least_absolute(problem: Problem, beta: Floats, free: Indices, iterations: int) -> Floats:
+def least_absolute(problem: Problem, beta: Floats, free: Indices, steps: int = STEPS) -> Solution:
     """Lower the absolute error, narrowing its rounded centre as the residuals shrink."""
-    width = np.inf
-    for _ in range(10):
-        typical = max(0.3 * median(np.abs(problem.residuals(beta))), problem.rows.resolution)
-        if not typical < 0.5 * width:
-            break
-        width = typical
-        beta = solve(
+    return on_index(problem, beta, partial(_narrowing, problem.clip(beta), free, steps))
+
+
+def _narrowing(beta: Floats, free: Indices, steps: int, problem: Problem) -> Solution:
+    width = _ROUNDING * mad_scale(problem, problem.residuals(beta), free)
+    for _ in range(STEPS):
+        solution = solve(
             Objective(problem, SmoothAbsolute(width)),
             beta,
             free,
-            tolerance=2 * _ROUGH,
-            max_iterations=iterations,
-        ).beta
-    return beta
+            tolerance=2.0,
+            max_iterations=steps,
+        )
+        problem, beta, before = solution.problem, solution.beta, width
+        width = _ROUNDING * mad_scale(problem, problem.around(solution.fitted), free)
+        if not width < before / 2:
+            break
+    return solution
 
 
-def _concentrate(
-    problem: Problem, beta: Floats, scale: float, free: Indices
-) -> tuple[float, Floats]:
-    """Take a few steps of the S-estimator, which lower the M-scale."""
-    loss = Modal(S_BANDWIDTH * scale)
-    beta = solve(Objective(problem, loss), beta, free, tolerance=_ROUGH, max_iterations=2).beta
-    return m_scale(problem.rows, problem.residuals(beta), len(free)), beta
+def absolute_start(problem: Problem, start: Start, free: Indices) -> Solution:
+    """Return the least-absolute-error fit, of those from the guesses, with the least M-scale."""
+    fits = _absolute_fits(problem, start.guesses(problem, free), free)
+    if not (found := [fit for fit in fits if np.isfinite(fit.loss)]):
+        raise UndefinedError
+    scales = np.array([m_scale(problem, problem.around(s.fitted), free) for s in found])
+    # Among fits that are as good as each other, the first is the one nearest the user's start.
+    return found[int(np.argmax(scales <= 1.01 * scales.min()))]
 
 
-def _halves(problem: Problem) -> Iterator[Indices]:
-    """Yield halves that are central in y and in X, and one from each end of X's main axis."""
-
-    def lowest(key: Floats) -> Indices:
-        return np.flatnonzero(key <= median(key) + 1e-9 * np.abs(key).max())
-
-    yield np.flatnonzero(
-        np.abs(problem.rows.y - median(problem.rows.y)) <= _mad(problem.rows.y) * (1 + 1e-9)
-    )
-    X = problem.rows.columns()
-    X = X[:, np.ptp(X, axis=0) > 0]
-    if X.shape[1]:
-        z = (X - X.mean(axis=0)) / X.std(axis=0)
-        axis = z @ np.linalg.eigh(z.T @ z)[1][:, -1]
-        yield from (lowest(key) for key in (np.einsum("ij,ij->i", z, z), axis, -axis))
+def _absolute_fits(problem: Problem, guesses: list[Floats], free: Indices) -> Iterator[Solution]:
+    usable = [b for b in guesses if np.isfinite(problem.residuals(problem.clip(b))).all()]
+    if usable and not problem.g.has_local_optima:
+        yield from (least_absolute(problem, guess, free) for guess in usable)
+    elif np.isfinite((squares := descend(problem, Squared(), guesses, free)).loss):
+        yield squares
+        yield least_absolute(problem, squares.beta, free)
+        # Outliers can drag least squares into another basin, so the guesses are tried afresh.
+        flat = problem.around(np.full(len(problem), median(problem.rows.y)))
+        loss = SmoothAbsolute(_ROUNDING * mad_scale(problem, flat, free[:0]) / 2)
+        yield least_absolute(problem, descend(problem, loss, guesses, free, STEPS**2).beta, free)
 
 
-def _mad(values: Floats) -> float:
-    return median(np.abs(values - median(values)))
+def s_estimate(base: Solution, free: Indices, columns: Indices) -> tuple[Solution, Mask]:
+    """Lower the M-scale of the rows that are central in these columns (Rousseeuw and Yohai 1984).
 
+    The starts are deterministic, as in statsmodels' RLMDetS: least absolute error on those rows,
+    and on the half of them that is central in y too. Second come the central rows.
+    """
+    problem, y = base.problem, base.problem.rows.y
+    central = central_rows(problem.rows.columns()[:, columns])
+    leverage = problem.leverage(base.beta, free, np.ones(len(y)))
+    central &= leverage <= order_statistic(leverage, int((1 - _LEVERAGED) * len(y))) * (1 + 1e-9)
+    distance = np.abs(y - median(y[central]))
+    counted = problem.multiplier * np.where(central, 1.0, FAINT)
 
-def _elemental(problem: Problem, base: Floats, free: Indices) -> list[Floats]:
-    """Return the best two of the fits through random subsets of a few rows."""
-    problem, random = problem.thinned(_ELEMENTAL_ROWS), np.random.default_rng(_SEED)
-    fits = []
-    for _ in range(_ELEMENTAL_SUBSETS):
-        rows = problem.rows.order[random.choice(len(problem), len(free) + 1, replace=False)]
-        beta = solve(
-            Objective(problem.subset(rows), Squared()), base, free, tolerance=0.3, max_iterations=5
-        ).beta
-        fits.append((m_scale(problem.rows, problem.residuals(beta), len(free), 0.05), beta))
-    return [beta for _, beta in sorted(fits, key=lambda pair: pair[0])[:2]]
+    def scale(fit: Solution) -> float:
+        return m_scale(problem, problem.around(fit.fitted), free, central)
+
+    def concentrated(rows: Mask) -> Solution:
+        fit = least_absolute(
+            problem.weighted(np.where(rows, 1.0, FAINT)), base.beta, free, FEW_STEPS
+        )
+        objective = Objective(
+            fit.problem.with_spread(None, counted), Modal(S_BANDWIDTH * scale(fit))
+        )
+        return solve(objective, fit.beta, free, tolerance=1.0, max_iterations=2)
+
+    inner = central & (distance <= median(distance[central]) * (1 + 1e-9))
+    return min(map(concentrated, (central, inner)), key=scale), central

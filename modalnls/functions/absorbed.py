@@ -8,7 +8,7 @@ import numpy as np
 
 from modalnls._typing import Floats, Indices
 from modalnls.functions.base import MeanFunction, Parameter
-from modalnls.functions.index import IndexFunction, Linear, linear
+from modalnls.functions.index import IndexFunction, linear
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,8 +53,17 @@ class Absorbed(MeanFunction):
         slopes = np.zeros((len(zeros), len(columns)))
         return cls(inner, columns, tuple(sizes), rank, zeros, slopes, zeros)
 
-    def __post_init__(self) -> None:
-        vars(self).update(name=self.inner.name, label_columns=len(self.sizes))
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.inner.name
+
+    @property
+    def additive(self) -> bool:  # type: ignore[override]
+        return self.inner.additive
+
+    @property
+    def label_columns(self) -> int:  # type: ignore[override]
+        return len(self.sizes)
 
     @property
     def absorbed_df(self) -> int:
@@ -77,36 +86,32 @@ class Absorbed(MeanFunction):
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:
         return [Parameter(columns[j], j) for j in self.columns.tolist()]
 
-    def _within(self, X: Floats, beta: Floats) -> tuple[Floats, Floats]:
-        """Return the index, and the columns less their effects."""
-        within, levels = X.take(self.columns, axis=1), np.zeros(len(X))
+    def parts(self, X: Floats) -> tuple[Floats, Floats]:
+        """Return the columns less their effects, and the rest of the index."""
+        within, offset = X.take(self.columns, axis=1), np.zeros(len(X))
         for places in self.places(X):
             within -= self.slopes.take(places, axis=0)
-            levels += self.levels.take(places)
-        return within @ beta + levels, within
+            offset += self.levels.take(places)
+        return within, offset
 
     def value(self, X: Floats, beta: Floats) -> Floats:
-        return self.inner.link(self._within(X, beta)[0])
+        return self.factored(X, beta, self.columns[:0])[0]
 
     def factored(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Any, Floats]:
-        index, within = self._within(X, beta)
-        value = self.inner.link(index)
-        return (
-            value,
-            self.inner.slope(index, value),
-            within if len(free) == len(beta) else within[:, free],
-        )
+        within, offset = self.parts(X)
+        return self.inner.factored(within, beta, free, offset)
 
     def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
         value, slope, columns = self.factored(X, beta, free)
         return value, columns if slope is None else slope[:, None] * columns
 
     def bend(self, X: Floats, beta: Floats) -> Floats:
-        return self.inner.bend(self._within(X, beta)[0][:, None], np.ones(1))
+        within, offset = self.parts(X)
+        return self.inner.bend((within @ beta + offset)[:, None], np.ones(1))
 
     def slope(self, X: Floats, beta: Floats) -> Floats:
         """Return g's derivative by an effect."""
-        if isinstance(self.inner, Linear):
+        if self.additive:
             return np.ones(len(X))
         return np.asarray(self.factored(X, beta, self.columns[:0])[1])
 

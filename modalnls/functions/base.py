@@ -28,6 +28,8 @@ class MeanFunction(ABC):
     #: Whether a formula's design matrix should include patsy's intercept column.
     takes_intercept: bool = True
     positive_inputs: bool = False
+    #: Whether g is a sum of effects, so that the size of its values depends on the origin of y.
+    additive: bool = False
     #: A matrix R, if half the squared length of R @ beta is to be added to every loss.
     ridge: Floats | None = None
     #: How many of X's last columns hold absorbed factors' levels.
@@ -97,6 +99,7 @@ class Restricted(MeanFunction):
     def __init__(self, full: MeanFunction, kept: Indices, size: int) -> None:
         self.full, self.kept, self.size = full, kept, size
         self.name, self.has_local_optima = full.name, full.has_local_optima
+        self.additive = full.additive
         self.ridge = None if full.ridge is None else full.ridge[:, kept]
 
     def split(self) -> tuple[Any, MeanFunction] | None:
@@ -135,6 +138,7 @@ class Shifted(MeanFunction):
     def __init__(self, inner: MeanFunction, size: int) -> None:
         self.inner, self.size = inner, size
         self.name, self.has_local_optima = inner.name, inner.has_local_optima
+        self.additive = inner.additive
         self.ridge = None if inner.ridge is None else np.pad(inner.ridge, [(0, 0), (0, 1)])
 
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:

@@ -54,8 +54,10 @@ class IndexFunction(MeanFunction):
         value, slope, columns = self.factored(X, beta, free)
         return value, columns if slope is None else slope[:, None] * columns
 
-    def factored(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Any, Floats]:
-        index = X.dot(beta)
+    def factored(
+        self, X: Floats, beta: Floats, free: Indices, offset: Floats | float = 0.0
+    ) -> tuple[Floats, Any, Floats]:
+        index = X.dot(beta) + offset
         value = self.link(index)
         return value, self.slope(index, value), take_columns(X, free)
 
@@ -64,6 +66,7 @@ class Linear(IndexFunction):
     """The linear model, X @ beta."""
 
     name = "linear"
+    additive = True
 
     def guesses(self, X: Floats, y: Floats) -> list[Floats]:
         return [regress(X, np.full(len(y), np.median(y)))]

@@ -47,6 +47,7 @@ class VaryingCoefficients(MeanFunction):
 
     name = "varying coefficients"
     has_local_optima = False
+    additive = True
 
     @property
     def width(self) -> int:

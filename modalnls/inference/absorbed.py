@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modalnls._typing import Floats, Indices
-from modalnls.core.dummies import Dummies, Projection, reciprocal
+from modalnls.core.dummies import Dummies, Projection, leverage, reciprocal
 from modalnls.core.fit import Fit
 from modalnls.functions.absorbed import Absorbed
 
@@ -16,44 +16,37 @@ _LEAST_CURVATURE = 0.25
 
 @dataclass(frozen=True, eq=False)
 class Absorption:
-    """A fit's effects. `factor` is each row's derivative by them, and `weight` the loss's."""
+    """A fit's effects. `factor` is each row's derivative by them, and the rest the loss's terms."""
 
     g: Absorbed
     places: Indices
     factor: Floats
     weight: Floats
+    curvature: Floats
 
     @classmethod
-    def of(cls, fit: Fit, weight: Floats) -> "Absorption | None":
+    def of(cls, fit: Fit, weight: Floats, curvature: Floats) -> "Absorption | None":
         """Return None if the fit has no absorbed effects."""
         if not isinstance(g := fit.problem.g, Absorbed):
             return None
-        factor = fit.problem.rows.apply(lambda X: g.slope(X, fit.beta)) * fit.problem.precision
-        return cls(
-            g, g.places(fit.problem.rows.columns()), np.where(weight > 0, factor, 0.0), weight
-        )
+        factor = np.where(weight > 0, fit.problem.slope(fit.beta), 0.0)
+        return cls(g, g.places(fit.problem.rows.columns()), factor, weight, curvature)
 
     @property
     def leverage(self) -> Floats:
         """The effects' part of each row's leverage: exact for one factor, or a balanced panel."""
-        own, left = self.weight * self.factor**2, np.ones(len(self.weight))
-        for places in self.places:
-            left *= 1 - own * reciprocal(np.bincount(places, own).astype(float))[places]
-        return np.asarray(np.minimum(1 - left, 0.99))
+        return np.minimum(leverage(self.places, self.weight * self.factor**2), 0.99)
 
-    def taken(self, basis: Floats, curvature: Floats) -> Floats:
-        """Return what the units' effects still take from the bread.
-
-        The basis is free of them under the loss's weights, but not quite under its curvature.
-        """
-        units = self.places[np.argmax(self.g.sizes)]
-        bent, pulls = curvature * self.factor, np.zeros((units.max() + 1, basis.shape[1]))
-        for j, column in enumerate(basis.T):
-            pulls[:, j] = np.bincount(units, bent * column)
+    def response(self, scores: Floats) -> Floats:
+        """Return how far the effects move each row's fit, for each column of added scores."""
+        dummies, factor = Dummies(self.places, self.g.sizes), self.factor[:, None]
+        weight, curvature = self.factor**2 * [self.weight, self.curvature]
+        masses = np.bincount(dummies.units, weight).astype(float)
+        ratios = np.bincount(dummies.units, curvature) * reciprocal(masses)
         # A unit whose two modes are merging has no curvature, and would decide the sum alone.
-        least = _LEAST_CURVATURE * np.bincount(units, self.weight * self.factor**2)
-        own = np.maximum(np.bincount(units, bent * self.factor), least)
-        return np.asarray(pulls.T @ (pulls * reciprocal(own)[:, None]))
+        curvature += np.maximum(_LEAST_CURVATURE - ratios, 0.0)[dummies.units] * weight
+        moves = Projection(dummies, curvature).solve(dummies.sums(factor * scores))
+        return np.asarray(factor * dummies.expand(moves))
 
     def nested(self, groupings: tuple[Indices, ...]) -> list[int]:
         """List the factors whose every level lies within one cluster of some set."""

@@ -51,17 +51,6 @@ def reset_test(fit: Fit, free: Indices, kind: CovarianceType) -> FormTest | None
     return FormTest(statistic / df, float(pvalue), df, mends)
 
 
-def weighting_test(fit: Fit, free: Indices, kind: CovarianceType) -> float:
-    """Return the p-value for the estimate being the same without the spread's weights.
-
-    It is, if g is right (DuMouchel and Duncan 1983).
-    """
-    equations = Equations.of(fit, free)
-    relative = fit.problem.rows.root_weights / fit.problem.precision
-    statistic, df = _score_test(equations, equations.basis * relative[:, None] ** 2, kind)
-    return float(special.chdtrc(df, statistic)) if df else 1.0
-
-
 def _score_test(equations: Equations, extra: Floats, kind: CovarianceType) -> tuple[float, int]:
     """Return the chi-squared statistic for adding these columns, and how many of them are new."""
     extra = extra * equations.kept[:, None]

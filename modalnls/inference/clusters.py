@@ -1,6 +1,6 @@
 """The covariance for rows that depend on each other within clusters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -158,7 +158,8 @@ def _with_crossing_effects(equations: Equations, codes: Indices) -> tuple[Equati
         return equations, 0
     if (columns := absorption.basis_beyond(codes)) is None:
         return equations, absorption.rank_beyond((codes,))
-    return equations.along(np.hstack([equations.basis, columns])), 0
+    rest = np.hstack([equations.scores - equations.psi[:, None] * equations.basis, 0 * columns])
+    return replace(equations.along(np.hstack([equations.basis, columns])), passed_on=rest), 0
 
 
 def _members(codes: Indices) -> list[Indices]:

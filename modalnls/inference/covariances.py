@@ -117,13 +117,17 @@ class Classical(CovarianceType):
         return "nonrobust"
 
     def meat(self, equations: Equations) -> Floats:
-        psi, basis = equations.psi, equations.basis
-        return np.asarray(basis.T @ basis * (psi @ psi / equations.kept.sum()))
+        shares = equations.kept * equations.multiplier
+        basis = equations.basis * shares[:, None]
+        return np.asarray(basis.T @ basis * (equations.psi @ equations.psi / (shares @ shares)))
 
     def corrected(self, equations: Equations) -> Equations:
-        n = equations.kept.sum()
-        pooled = np.full(len(equations.psi), equations.curvature.sum() / n)
-        return replace(equations.rescaled(np.sqrt(n / equations.classical_df)), curvature=pooled)
+        shares = equations.kept * equations.multiplier
+        pooled = shares * equations.curvature.sum() / shares.sum()
+        return replace(
+            equations.rescaled(np.sqrt(equations.kept.sum() / equations.classical_df)),
+            curvature=pooled,
+        )
 
     def blind_directions(self, equations: Equations) -> dict[str, Floats]:
         return {}

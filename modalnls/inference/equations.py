@@ -12,6 +12,7 @@ import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.algebra import factorize
+from modalnls.core.deviance import Deviance
 from modalnls.core.fit import Fit
 from modalnls.core.losses import LossTerms
 from modalnls.inference.absorbed import Absorption
@@ -58,6 +59,11 @@ class Equations:
         What each row adds to the scores through stacked blocks.
     absorption : Absorption or None
         The absorbed effects, which `basis` and `leverage` leave out.
+    taken : ndarray, shape (n, k), or 0
+        What the effects still take from the basis, which is free of them under the weights but not
+        under the curvature.
+    multiplier : ndarray, shape (n,), or 1
+        What the estimator has multiplied each row's terms by.
     """
 
     basis: Floats
@@ -72,6 +78,8 @@ class Equations:
     classical_df: int
     passed_on: Floats | float = 0.0
     absorption: Absorption | None = None
+    taken: Floats | float = 0.0
+    multiplier: Floats | float = 1.0
 
     @classmethod
     def of(cls, fit: Fit, free: Indices, terms: LossTerms | None = None) -> "Equations":
@@ -82,7 +90,12 @@ class Equations:
         ridge = np.zeros((0, len(free))) if ridge is None else ridge[:, free]
         out, back, collinear = factorize(jacobian, weight, ridge)
         df = len(fit.used) - len(back) * fit.loss.counts_parameters - fit.problem.g.absorbed_df
-        basis, ridge = jacobian @ out, ridge @ out
+        basis, ridge, absorption = (
+            jacobian @ out,
+            ridge @ out,
+            Absorption.of(fit, weight, curvature),
+        )
+        taken = absorption.response(curvature[:, None] * basis) if absorption and not terms else 0.0
         return cls(
             basis,
             psi,
@@ -94,7 +107,9 @@ class Equations:
             back,
             collinear,
             max(df, 1),
-            absorption=Absorption.of(fit, weight),
+            absorption=absorption,
+            taken=taken,
+            multiplier=1.0 if fit.problem.multiplier is None else fit.problem.multiplier,
         )
 
     @property
@@ -106,17 +121,13 @@ class Equations:
     @property
     def scores(self) -> Floats:
         """Each row's part of the equations."""
-        return self.psi[:, None] * self.basis + self.passed_on
+        return self.psi[:, None] * (self.basis - self.taken) + self.passed_on
 
     @cached_property
     def bread(self) -> Floats:
         """Minus the derivative of the summed scores: n Xi."""
-        bread = self.basis.T @ (self.curvature[:, None] * self.basis) + self.ridge
-        return (
-            bread
-            if self.absorption is None
-            else bread - self.absorption.taken(self.basis, self.curvature)
-        )
+        profiled = self.basis - self.taken
+        return np.asarray(profiled.T @ (self.curvature[:, None] * profiled) + self.ridge)
 
     @cached_property
     def leverage(self) -> Floats:
@@ -126,12 +137,14 @@ class Equations:
 
     def stacked(self, block: Block) -> "Equations":
         """Count the noise of the block's estimates (Newey and McFadden 1994, section 6)."""
-        passed = block.scores @ np.linalg.solve(block.bread.T, block.effect.T)
+        passed = block.scores @ np.linalg.lstsq(block.bread.T, block.effect.T, rcond=None)[0]
         return replace(self, passed_on=self.passed_on - passed)
 
     def along(self, columns: Floats, psi: Floats | None = None) -> "Equations":
         """Return the scores of other columns, as a score test needs them."""
-        return replace(self, basis=columns, psi=self.psi if psi is None else psi, passed_on=0.0)
+        return replace(
+            self, basis=columns, psi=self.psi if psi is None else psi, passed_on=0.0, taken=0.0
+        )
 
     def rescaled(self, factor: Floats | float) -> "Equations":
         """Multiply each row's scores."""
@@ -142,14 +155,9 @@ class Equations:
 def _exact_terms(fit: Fit) -> LossTerms:
     used, fitted = fit.used, fit.solution.fitted
     terms = fit.objective.influence(fitted)
-    if fit.spread is None:
+    if not isinstance(fit.spread, Deviance):
         return terms
-    if fit.loss.has_variance:
-        # The loss's own second derivative, as in statsmodels' GLM; without a link, its expectation.
-        bend = used.rows.apply(lambda X: used.g.bend(X, fit.beta))
-        pull = terms.psi * (2 * fit.spread.log_slope(fitted) - bend) / used.precision
-        return terms._replace(curvature=terms.curvature + np.nan_to_num(pull, posinf=0, neginf=0))
-    # The spread follows the fit, so under skewed errors it moves the scores too.
-    drift = fit.spread.log_slope(fitted) / used.precision
-    pull = (terms.curvature * fit.residuals[fit.kept] + terms.psi) * drift
-    return terms._replace(curvature=terms.curvature + np.where(terms.weight > 0, pull, 0.0))
+    # The loss's own second derivative, as in statsmodels' GLM; without a link, its expectation.
+    bend = used.rows.apply(lambda X: used.g.bend(X, fit.beta))
+    pull = terms.psi * (2 * fit.spread.log_slope(fitted) - bend) / used.precision
+    return terms._replace(curvature=terms.curvature + np.nan_to_num(pull, posinf=0, neginf=0))

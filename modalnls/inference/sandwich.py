@@ -139,9 +139,9 @@ def inverse_bread(equations: Equations) -> Floats:
 
 def separated(fit: Fit, equations: Equations) -> tuple[Mask, Mask]:
     """Mark the rows whose mean has reached an end of its range, and what only they determine."""
-    rows, y = np.zeros(len(fit.kept), dtype=bool), fit.problem.rows.y
-    if fit.loss.has_variance:
-        rows = ((y == 0) | (y == y.max())) & (np.abs(y - fit.fitted) < _AT_THE_END * y.mean())
+    y = fit.problem.rows.y
+    ends = ((y == 0) | (y == y.max()) & fit.loss.has_variance) & (not fit.problem.g.additive)
+    rows = ends & (np.abs(y - fit.fitted) < _AT_THE_END * np.abs(y).mean())
     part = equations.basis[rows] * np.sqrt(equations.weight[rows, None])
     if not part.size:
         return rows, np.zeros(len(equations.to_parameters), dtype=bool)

@@ -16,16 +16,14 @@ from statsmodels.base.model import Model
 from tqdm import tqdm
 
 from modalnls._typing import Floats
-from modalnls.core.fit import Fit
 from modalnls.core.penalties import as_penalty
 from modalnls.core.problem import Problem
 from modalnls.core.rows import Rows
 from modalnls.data.dataset import Dataset, UserRows
 from modalnls.data.parameters import Layout
-from modalnls.estimators.base import Estimator, Start
+from modalnls.estimators.base import MOST_LEVELS, Estimator, Start
 from modalnls.estimators.modal.estimator import ModalRegression
 from modalnls.estimators.procedure import STAGES, Estimate, Options, Procedure
-from modalnls.estimators.weighting import follows_weights
 from modalnls.functions.base import MeanFunction
 from modalnls.inference.sandwich import Covariance
 from modalnls.postfit import arguments
@@ -123,8 +121,16 @@ class DataModel(Model):
         return self.layout.names + self.dataset.controls
 
     def _start(self, size: int) -> Start:
-        levels = list(self.dataset.levels.values())
-        return Start(size, factor_levels=levels, factors=self.dataset.factors)
+        terms = self.dataset.terms
+        lone = {factor for term in terms if len(term.factors) == 1 for factor in term.factors}
+        # An interaction's columns depend on origins and coding, so its variables stand in for it.
+        products = [t for t in terms if len(t.factors) > 1 and t.factors <= lone]
+        large = [term for term in terms if term.coding and len(term.coding[0]) > MOST_LEVELS]
+        return Start(
+            size,
+            categorical=[j for term in terms if term.coding for j in term.positions],
+            ignored=[j for term in products + large for j in term.positions],
+        )
 
     def _problem(self, g: MeanFunction, options: Options) -> Problem:
         data, X = self.dataset, self.dataset.encode(None)[0]
@@ -174,20 +180,11 @@ class DataModel(Model):
         with np.errstate(all="ignore"), _stages(arguments.flag(progress, "progress")) as announce:
             self._check_response(options.estimator)
             procedure, estimate = self._run(replace(options, announce=announce))
-            if _mistakes_weights(options, estimate.fit):
-                options = replace(options, sampling=True)
-                procedure, estimate = self._run(replace(options, announce=announce))
             announce(STAGES[-1])
             results = self.results(self.record(replace(procedure, options=options), estimate))
         for finding in results.findings:
             warnings.warn(finding, stacklevel=3)
         return ResultsWrapper(results)
-
-
-def _mistakes_weights(options: Options, fit: Fit) -> bool:
-    """Say whether a robust fit took for precisions weights that are none."""
-    robust = options.estimator.drawn_to_mass_point and options.cov_type.robust
-    return robust and bool(np.ptp(fit.problem.rows.root_weights)) and not follows_weights(fit)
 
 
 def either_weights(weights: Any, sampling_weights: Any) -> Any:

@@ -2,16 +2,11 @@
 
 from typing import Any
 
+from modalnls.core.deviance import FAMILIES, Deviance
 from modalnls.core.losses import Loss
 from modalnls.core.penalties import Penalty
-from modalnls.estimators.absorbed import AbsorbedLeastSquares
 from modalnls.estimators.least_squares import LeastSquares
-from modalnls.estimators.quasi_likelihood import (
-    FAMILIES,
-    AbsorbedQuasiLikelihood,
-    Deviance,
-    QuasiLikelihood,
-)
+from modalnls.estimators.quasi_likelihood import QuasiLikelihood
 from modalnls.models.parametric import PenalizedModel
 from modalnls.postfit import arguments
 from modalnls.results.fitted import ResultsWrapper
@@ -49,18 +44,11 @@ class PenalizedNLS(PenalizedModel):
         """
         if not isinstance(loss, Loss | None):
             raise TypeError(f"loss must be a Loss or None, not {loss!r}.")
-        absorbs = self.dataset.absorbed is not None
-        kind: type[LeastSquares] = AbsorbedLeastSquares if absorbs else LeastSquares
-        if (
-            variance := arguments.choice(variance, "variance", ["constant", *FAMILIES])
-        ) != "constant":
+        estimator = LeastSquares() if loss is None else LeastSquares(loss)
+        if arguments.choice(variance, "variance", ["constant", *FAMILIES]) != "constant":
             if loss is not None:
                 raise ValueError("Pass variance or loss, not both.")
-            kind, loss = (
-                AbsorbedQuasiLikelihood if absorbs else QuasiLikelihood,
-                self._deviance(variance),
-            )
-        estimator = kind() if loss is None else kind(loss)
+            estimator = QuasiLikelihood(self._deviance(variance))
         return self._fit(self._options(estimator, locals()), progress)
 
     def _deviance(self, family: str) -> Deviance:

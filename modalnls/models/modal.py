@@ -3,7 +3,6 @@
 from typing import Any
 
 from modalnls.core.penalties import Penalty
-from modalnls.estimators.absorbed import AbsorbedModal
 from modalnls.models.base import modal_estimator
 from modalnls.models.parametric import PenalizedModel
 from modalnls.results.fitted import ResultsWrapper
@@ -52,8 +51,8 @@ class PenalizedModalNLS(PenalizedModel):
             "auto" aims at efficiency, and "mode" at the conditional mode. A number is h itself,
             and means a constant spread.
         spread : {"auto", "constant", "varying"}
-            "auto" lets the errors' spread follow the fit, columns and factors, where the data show
-            that it does. "varying" makes it follow the fit in any case.
+            "auto" lets the errors' spread follow the fit, columns and factors, as far as the data
+            show that it does. "varying" makes it follow the fit in any case.
         start_params : sequence or dict, optional
             Go downhill from exactly here, with no robust search.
         cov_type : str or CovarianceType
@@ -73,10 +72,8 @@ class PenalizedModalNLS(PenalizedModel):
         Results
         """
         estimator = modal_estimator(bandwidth, spread)
-        if self.dataset.absorbed is not None:
-            if estimator.bandwidth_rule == "mode":
-                raise ValueError(
-                    'A unit has too few rows for bandwidth="mode". Use "auto" or a number.'
-                )
-            estimator = AbsorbedModal(estimator.bandwidth_rule, estimator.spread_rule)
+        if self.dataset.absorbed is not None and estimator.bandwidth_rule == "mode":
+            raise ValueError(
+                'A unit has too few rows for bandwidth="mode". Use "auto" or a number.'
+            )
         return self._fit(self._options(estimator, locals()), progress)

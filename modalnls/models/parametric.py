@@ -60,8 +60,8 @@ class PenalizedModel(DataModel):
         The terms whose effect is the question. They are never dropped, and the controls that
         predict them are kept too (double selection), so that their intervals hold.
     weights : array_like or str, optional
-        Weights as in WLS, or their column's name. Rows with weight 0 are dropped. A robust fit
-        takes them as precisions if the residuals' sizes follow them, and else as sampling weights.
+        Weights as in WLS, or their column's name. Rows with weight 0 are dropped. They multiply
+        each row's score. For a survey's weights, use `sampling_weights`.
     sampling_weights : array_like or str, optional
         Inverse probabilities of inclusion. The fit estimates the whole population's.
     absorb : array_like, or a list of them, optional
@@ -284,7 +284,7 @@ class PenalizedModel(DataModel):
     def _undefined(self, procedure: Procedure) -> ValueError:
         problem, start, every = procedure.problem, procedure.start, np.arange(procedure.terms.size)
         beta = start.guesses(problem, every)[0] if start.exact is None else start.exact
-        value, jacobian = problem.g.linearize(self.dataset.X, problem.clip(beta), every)
+        value, jacobian = problem.g.linearize(problem.rows.X, problem.clip(beta), every)
         worst = np.abs(np.column_stack([value, jacobian])).max(axis=1)
         where = self.dataset.rows.describe(int(np.nan_to_num(worst, nan=np.inf).argmax()))
         values = listing(f"{name}={b:g}" for name, b in zip(self.layout.names, beta, strict=False))

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from modalnls._typing import Floats, Mask
+from modalnls.core.algebra import collinear_columns
+from modalnls.core.deviance import Deviance
 from modalnls.core.terms import Terms
-from modalnls.estimators.parameters import unidentified
-from modalnls.estimators.quasi_likelihood import Deviance
 from modalnls.exceptions import (
     BoundaryWarning,
     ConvergenceWarning,
@@ -22,13 +22,13 @@ from modalnls.inference.equations import FULL_LEVERAGE, Equations
 from modalnls.inference.sandwich import separated
 from modalnls.postfit.instruments import instrument_findings
 from modalnls.postfit.record import Record
-from modalnls.postfit.rejection import rejection_findings, spread_findings
+from modalnls.postfit.rejection import rejection_findings
 from modalnls.selection.scores import PartialScores
 
 # The response is censored if this share of it, and this many rows, sit on one of its ends, at
 # several times the frequency of the next values. A true 5% reaches the first as a rule.
 _CENSORED_SHARE, _CENSORED_ROWS, _SPIKE = 0.04, 5, 3
-# In scales. A coefficient on its way to minus infinity is stopped by the tolerance, near here.
+# Residuals within this many scales are an exact fit, up to the solver's tolerance.
 _EXACT = 1e-5
 
 
@@ -39,7 +39,6 @@ def diagnose(record: Record, particular: Iterable[ModalNLSWarning]) -> list[Moda
         _lone_rows,
         _exact_groups,
         _response,
-        spread_findings,
         instrument_findings,
     )
     return [*_convergence(record), *particular, *(w for check in checks for w in check(record))]
@@ -120,9 +119,10 @@ def _collinear_before_selection(record: Record) -> Mask:
         share = np.abs(scores.explained[:, twins])
         twins[fit.free] = (share > 1e-6 * share.max(axis=0, initial=0)).any(axis=1)
         return twins
-    if pilot is None or not pilot.problem.g.has_local_optima:
-        return np.zeros(len(fit.beta), dtype=bool)
-    return unidentified(pilot)
+    collinear = np.zeros(len(fit.beta), dtype=bool)
+    if pilot is not None and pilot.problem.g.has_local_optima:
+        collinear[pilot.free] = collinear_columns(pilot.used.jacobian(pilot.beta, pilot.free))
+    return collinear
 
 
 def cluster_effects(record: Record) -> Mask:
@@ -171,13 +171,13 @@ def _lone_rows(record: Record) -> Iterator[ModalNLSWarning]:
 
 
 def _exact_groups(record: Record) -> Iterator[ModalNLSWarning]:
-    fit, levels, estimator = record.fit, record.data.levels, record.estimator
-    flat = np.abs(fit.residuals) < _EXACT * fit.scale
+    fit, levels = record.fit, record.data.levels
+    flat = (np.abs(fit.residuals) < _EXACT * fit.scale) & (not fit.loss.has_variance)
     exact = [name for name, rows in levels.items() if len(rows) > 1 and flat[rows].all()]
-    if exact and not (estimator.is_exact(fit) or fit.loss.has_variance):
+    if exact and not (record.estimator.is_exact(fit) or record.covariance.unidentified.any()):
         yield IdentificationWarning(
             f"The group with {listing(exact)} is fitted exactly, so its standard error means "
-            "nothing. If its response is 0 throughout, its coefficient has no finite estimate."
+            "nothing."
         )
 
 

@@ -10,9 +10,8 @@ from modalnls.core.fit import Fit, SpreadModel
 from modalnls.core.losses import Squared
 from modalnls.core.objective import inflation
 from modalnls.core.rows import representative
-from modalnls.estimators.modal.anchor import LOOSE, ROUGHLY, Anchor
-from modalnls.estimators.modal.bandwidth import corrected_residuals
-from modalnls.estimators.modal.spread_choice import choose_spread
+from modalnls.estimators.modal.covariates import Covariates
+from modalnls.estimators.modal.system import first_fit, tuned
 from modalnls.estimators.procedure import Procedure
 
 _POINTS = 101
@@ -20,7 +19,7 @@ _POINTS = 101
 _GAP = 1.6
 # With this many rows, the residuals' quantiles and Student's count alike.
 _EVEN_ROWS = 30
-# A row with this leverage from absorbed effects sets its own level, and shows no error.
+# A row with this leverage sets its own level, and shows no error.
 _OWN_LEVEL = 0.8
 
 
@@ -50,26 +49,20 @@ class ErrorLaw:
         classical = isinstance(fit.loss, Squared) and not procedure.options.cov_type.robust
         if classical or estimator.is_exact(fit) or not fit.solution.converged:
             return cls(fit.scale, spread)
-        fitted, scale = fit.solution.fitted, fit.scale
-        errors = corrected_residuals(fit.objective, fit.beta, fit.free, fitted)
-        taken = (
-            fit.terms.weight
-            * used.precision**2
-            * used.rows.apply(lambda X: used.g.absorbed_variance(X, fit.beta))
-        )
-        errors = np.where(taken < _OWN_LEVEL, errors * inflation(taken), np.nan)
+        leverage, scale = fit.leverage[fit.kept], fit.scale
+        errors = (used.rows.y - procedure.structural(fit)[fit.kept]) * used.precision
+        errors = np.where(leverage < _OWN_LEVEL, errors * inflation(leverage), np.nan)
         if not (np.isfinite(errors).sum() > 1):
             return cls(fit.scale, spread)
-        errors += (fitted - procedure.structural(fit)[fit.kept]) * used.precision
-        if not estimator.rejects and spread is None:
+        if not (estimator.rejects or fit.loss.has_variance):
             # These fits take no spread, but a new row's interval needs one.
-            anchor = Anchor.at(used, fit.beta, fit.free, None, LOOSE)
-            for factors in (None, procedure.start.factors):
-                anchor = choose_spread(anchor.settled(ROUGHLY), factors, False)
-            if (spread := anchor.spread) is not None:
-                errors, scale = errors / spread.on(used.rows, fitted), anchor.scale
+            covariates = Covariates(used, procedure.start)
+            found = first_fit(fit.solution, fit.free, covariates, "auto")
+            found = tuned(found, found.fitted, leverage, 1e-4)
+            if (spread := found.spread) is not None:
+                errors, scale = errors * found.problem.precision / used.precision, found.scale
         shown = np.isfinite(errors)
-        if estimator.rejects or estimator.may_exclude:
+        if estimator.drawn_to_mass_point:
             shown[shown] = _continues_the_tails(errors[shown], outliers[fit.kept][shown])
         counts = used.rows.counts
         errors = representative(errors[shown], None if counts is None else counts[shown])

@@ -6,6 +6,7 @@ import numpy as np
 from statsmodels.regression._prediction import PredictionResults
 
 from modalnls._typing import Floats
+from modalnls.core.fit import SpreadModel
 from modalnls.data.dataset import UserRows, names_in, read_weights
 from modalnls.postfit.record import Record
 
@@ -62,9 +63,7 @@ def predict(record: Record, exog: Any, weights: Any) -> Prediction:
         rooted = jacobian @ covariance.root
         mean[rows.used], variance[rows.used] = fitted, np.einsum("ij,ij->i", rooted, rooted)
         variance[rows.used] += fit.scale**2 * fit.problem.g.absorbed_variance(X, fit.beta)
-        relative[rows.used] = (
-            1.0 if spread is None else spread.relative(X, fitted)
-        ) / precision**0.5
+        relative[rows.used] = _relative(spread, X, fitted, precision)
         if varies := covariance.freedom.varies and len(X) > 0:
             own = covariance.freedom.single(jacobian[:: len(X) // _MOST_CONTRASTS + 1])
             df[rows.used] = own if len(own) == len(X) else np.median(own)
@@ -74,8 +73,16 @@ def predict(record: Record, exog: Any, weights: Any) -> Prediction:
 
 def quantile_offsets(record: Record, exog: Any, offset: float) -> Floats:
     """Return each row's distance from the fit to a quantile that lies `offset` away at weight 1."""
-    rows = record.data.encode(exog)[1]
+    (X, rows), fit = record.data.encode(exog), record.fit
     offsets = np.full(len(rows.used), np.nan)
     with np.errstate(all="ignore"):
-        offsets[rows.used] = offset / np.sqrt(row_weights(record, rows, None, own=exog is None))
+        precision = row_weights(record, rows, None, own=exog is None)
+        fitted = fit.problem.g.value(X, fit.beta)
+        offsets[rows.used] = offset * _relative(fit.spread, X, fitted, precision)
     return offsets
+
+
+def _relative(spread: SpreadModel | None, X: Floats, fitted: Floats, weights: Any) -> Floats:
+    """Return each row's standard deviation over the scale."""
+    roots = np.sqrt(weights) * np.ones(len(X))
+    return np.asarray((1.0 if spread is None else spread.relative(X, fitted, roots)) / roots)

@@ -7,6 +7,7 @@ import numpy as np
 
 from modalnls._typing import Floats, Mask
 from modalnls.core.fit import Fit
+from modalnls.core.problem import Problem
 from modalnls.core.rows import Rows
 from modalnls.core.solver import Solution
 from modalnls.data.dataset import Dataset
@@ -18,6 +19,7 @@ from modalnls.inference.covariances import CovarianceType
 from modalnls.inference.sandwich import Covariance, covariance
 from modalnls.postfit.allowance import with_allowance
 from modalnls.postfit.errors import ErrorLaw
+from modalnls.postfit.outliers import outliers
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +71,7 @@ class Record:
     def outliers(self) -> Mask:
         """The rows that lie far from the fit."""
         with np.errstate(all="ignore"):
-            return self.estimator.outliers(self.fit)
+            return outliers(self.fit, self.estimator)
 
     @cached_property
     def errors(self) -> ErrorLaw:
@@ -100,13 +102,14 @@ class Record:
         """Return what estimates, tests and new predictions need, with no row of the data."""
         data, fit, freedom = self.data.emptied(), self.fit, self.covariance.freedom.without_rows()
         nothing: Floats = np.zeros(0)
-        problem = replace(fit.problem, rows=Rows.of(data.y, data.encode(None)[0]), spread=None)
-        solution = Solution(fit.solution.expansion._replace(fitted=nothing), fit.solution.converged)
+        problem = Problem(fit.problem.g, Rows.of(data.y, data.encode(None)[0]), fit.problem.bounds)
+        solution = Solution(
+            problem, fit.solution.expansion._replace(fitted=nothing), fit.solution.converged
+        )
         fit = Fit(problem, nothing > 0, fit.loss, fit.free, solution, fit.scale, fit.spread)
         procedure = replace(
             self.procedure.without_rows(),
             problem=problem,
-            start=replace(self.procedure.start, factor_levels=()),
             options=replace(self.options, cov_type=CovarianceType()),
         )
         return replace(

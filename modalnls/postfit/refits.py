@@ -16,13 +16,14 @@ from modalnls.selection.scores import PartialScores
 
 def refit(record: Record, restricted: Procedure) -> Estimate:
     """Fit the selected parameters, which are all that `restricted` has, without a penalty."""
-    fit, every = record.fit, np.arange(len(record.fit.free))
+    fit = record.fit
     first = tuple(_narrowed(stage, _kept_part(stage)) for stage in record.estimate.first)
-    problem = restricted.controlled(restricted.problem.with_spread(fit.problem.spread), first)
+    problem = restricted.problem.with_spread(fit.problem.spread, fit.problem.multiplier)
+    problem = restricted.controlled(problem, first)
     if record.data.absorbed is not None:
         problem = replace(problem, g=_kept_part(fit).g)
     fit = record.estimator.polish(_narrowed(fit, problem))
-    return Estimate(fit, np.zeros(len(every), dtype=bool), first=first)
+    return Estimate(fit, np.zeros(len(fit.free), dtype=bool), first=first)
 
 
 def _kept_part(fit: Fit) -> Problem:
@@ -93,11 +94,14 @@ def compare(larger: Record, smaller: Record) -> tuple[float, float, float]:
         root_weights=fit.problem.rows.root_weights,
         counts=fit.problem.rows.counts,
     )
-    nested = replace(fit, problem=replace(other.problem, rows=rows, spread=fit.problem.spread))
+    problem = replace(other.problem, rows=rows).with_spread(
+        fit.problem.spread, fit.problem.multiplier
+    )
+    nested = replace(fit, problem=problem)
     return nested_test(
-        fit.refitted(fit.beta, fit.free),
+        fit.solved(fit.beta, fit.free),
         larger.covariance.estimated,
-        nested.refitted(other.beta, other.free),
+        nested.solved(other.beta, other.free),
         smaller.covariance.estimated,
         larger.options.cov_type,
         larger.covariance.allowance,

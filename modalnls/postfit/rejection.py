@@ -17,10 +17,8 @@ from modalnls.exceptions import (
     ModalNLSWarning,
     RejectedGroupWarning,
     RejectionWarning,
-    SpreadWarning,
     listing,
 )
-from modalnls.inference.checks import weighting_test
 from modalnls.inference.covariances import CovarianceType
 from modalnls.inference.equations import Equations
 from modalnls.inference.sandwich import inverse_bread
@@ -42,8 +40,6 @@ _SCANNED_ROWS, _ENDS = 4000, 12
 _WHOLLY = 0.8
 # A row with this prediction variance, in error variances, would have a leverage of 3/4.
 _DECISIVE = 3.0
-# The spread's weights are tested, at this level, once it differs this many times between rows.
-_WEIGHTING_LEVEL, _UNEVEN = 0.02, 4.0
 # Smaller clusters are often all outliers by chance.
 _SMALLEST_CLUSTER = 5
 
@@ -57,7 +53,7 @@ class Group(NamedTuple):
 
 
 def rejection_findings(record: Record) -> Iterator[ModalNLSWarning]:
-    """Name the rejected rows if they are many, form a group, or would overturn the fit."""
+    """Name the rejected rows if they are many, or form a group."""
     fit, n = record.fit, len(record.outliers)
     rejected = ~fit.kept | (record.outliers & record.estimator.rejects)
     count = int(rejected.sum())
@@ -80,33 +76,19 @@ def rejection_findings(record: Record) -> Iterator[ModalNLSWarning]:
             f"The fit rejects {count} of the {n} rows, so it describes only the others. "
             f"{_with_rows(record, rejected)}"
         )
-    elif count and (far := _far_out(fit, rejected)).any() and not _moves(record, far)[1].max() < 1:
-        names = record.data.rows.listed(np.flatnonzero(far))
-        yield RejectionWarning(
-            f"The fit gives no weight to {names}: far out in the columns, and at odds with the "
-            f"other rows. {_with_rows(record, far)}"
+
+
+def leverage_note(record: Record) -> Iterator[str]:
+    """Name the rows that are far out in the columns and have little say, if they would matter."""
+    fit = record.fit
+    far = (fit.weights < 0.5) & record.estimator.rejects | ~fit.kept
+    if far.any():
+        far &= (fit.prediction_variance() > _DECISIVE) | (fit.leverage_weights < 0.5)
+    if far.any() and not (found := _moves(record, far))[1].max() < _MATERIAL:
+        yield (
+            f"The fit gives little or no weight to {record.data.rows.listed(np.flatnonzero(far))}, "
+            f"far out in the columns. With those rows in, {_changes(record, *found)}."
         )
-
-
-def spread_findings(record: Record) -> Iterator[ModalNLSWarning]:
-    """Say so if the estimates depend on the spread's weights, as they would not if g were right."""
-    fit, free, kind = record.fit, record.covariance.estimated, record.options.cov_type
-    if fit.problem.spread is None or fit.loss.has_variance or not fit.solution.converged:
-        return
-    low, high = np.quantile(fit.problem.spread, [0.05, 0.95])
-    if high > _UNEVEN * low and weighting_test(fit, free, kind) < _WEIGHTING_LEVEL:
-        even = _least_squares(fit, fit.problem.with_spread(None).weighted(fit.weights))
-        if (found := moves_to(record, even))[1].max() > _MATERIAL:
-            yield SpreadWarning(
-                "The estimates depend on how the rows are weighed, so g misses the data's shape "
-                f"somewhere. The errors' spread differs {high / low:.0f}-fold, and the fit follows "
-                f"the rows where it is small. With a constant spread, {changes(record, *found)}."
-            )
-
-
-def _far_out(fit: Fit, rejected: Mask) -> Mask:
-    """Mark the rejected rows that the screen held out, or that least squares would pass through."""
-    return ~fit.kept | (rejected & (fit.prediction_variance() > _DECISIVE))
 
 
 def _lost_groups(record: Record) -> list[Group]:
@@ -193,22 +175,23 @@ def _counts_between(X: Floats, ends: Floats) -> Indices:
 def _least_squares(fit: Fit, problem: Problem) -> Fit:
     everyone = np.ones(len(problem), dtype=bool)
     start = Fit(problem, everyone, Squared(), fit.free, fit.solution, fit.scale)
-    return start.refitted(fit.beta, fit.free, 1e-6)
+    return start.solved(fit.beta, fit.free, tolerance=1e-6)
 
 
 def _moves(record: Record, rows: Mask) -> tuple[Floats, Floats]:
     """Refit with these rows in full, and any term that they need."""
     fit, terms = record.fit, record.procedure.terms_of(record.fit)
-    wider = _least_squares(fit, fit.problem.weighted(np.where(rows, 1.0, fit.weights)))
+    weights = np.where(rows, 1.0, fit.weights) / fit.leverage_weights
+    wider = _least_squares(fit, fit.problem.weighted(weights).subset(weights > 1e-6))
     if np.isfinite(wider.solution.loss) and len(support := terms.within(fit.free)) < len(terms):
         falls = PartialScores.at(wider, terms, fit.free, wider.beta).forecast()[0] / terms.widths
         if falls.max() > (4 + np.log(len(terms))) * dispersion(wider):
             free = terms.free(terms.closed(support | {int(falls.argmax())}))
             wider = wider.solved(wider.beta, free)
-    return moves_to(record, wider)
+    return _moves_to(record, wider)
 
 
-def moves_to(record: Record, other: Fit) -> tuple[Floats, Floats]:
+def _moves_to(record: Record, other: Fit) -> tuple[Floats, Floats]:
     """Return another fit's values, and their distances in this fit's standard errors."""
     reported = Reported.of(record)
     if not np.isfinite(other.solution.loss):
@@ -219,10 +202,10 @@ def moves_to(record: Record, other: Fit) -> tuple[Floats, Floats]:
 
 
 def _with_rows(record: Record, rows: Mask) -> str:
-    return f"With those rows in, {changes(record, *_moves(record, rows))}."
+    return f"With those rows in, {_changes(record, *_moves(record, rows))}."
 
 
-def changes(record: Record, values: Floats, moves: Floats) -> str:
+def _changes(record: Record, values: Floats, moves: Floats) -> str:
     """Say which estimates move most."""
     if np.isnan(values).any():
         return "there is no finite fit"

@@ -19,7 +19,6 @@ from modalnls.inference.checks import FormTest, reset_test
 from modalnls.postfit import prediction, refits
 from modalnls.postfit.diagnosis import parameter_findings
 from modalnls.postfit.instruments import InstrumentTests, instrument_tests
-from modalnls.postfit.masking import leverage_findings
 from modalnls.postfit.rejection import compare_least_squares
 from modalnls.results import plots
 from modalnls.results.fitted import Fitted
@@ -33,7 +32,7 @@ class Results(Fitted):
     """The results of `PenalizedModalNLS`, `PenalizedNLS` and `PenalizedCQR`."""
 
     def _own_findings(self) -> Iterable[ModalNLSWarning]:
-        return [*parameter_findings(self.record), *leverage_findings(self.record)]
+        return parameter_findings(self.record)
 
     def _report(self) -> Report:
         return parametric_report(self)

@@ -57,7 +57,7 @@ class Fitted(Estimates, ABC):
     converged : bool
         Whether the optimality conditions hold.
     weights : array_like
-        Each row's robustness weight, from 0 to 1.
+        Each row's robustness weight, from 0 to 1. It falls as the row lies far out in y or in X.
     row_scale : array_like
         Each row's fitted standard deviation: `scale`, with the spread and the row's weight.
     outliers : array_like of bool

@@ -14,7 +14,7 @@ from modalnls.exceptions import listing
 from modalnls.functions.index import IndexFunction, expmodel
 from modalnls.inference.absorbed import Absorption
 from modalnls.postfit.diagnosis import cluster_effects
-from modalnls.postfit.masking import masked_rows
+from modalnls.postfit.rejection import leverage_note
 from modalnls.results.render import Facts, Summary, Table, estimates_table, number
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def parametric_report(results: "Results") -> Report:
         right.append(("First-stage F:", f"{min(tests.first_stage_f.values()):.1f}"))
         right.append(("Exogeneity p-value:", f"{tests.exogeneity_pvalue:.3f}"))
     # What casts doubt on the estimates comes first, then how to read them, then how they were got.
-    notes = [*warning_notes(results), *_form_notes(results), *_masking_notes(results)]
+    notes = [*warning_notes(results), *_form_notes(results), *leverage_note(results.record)]
     notes += [*_least_squares_notes(results), *reading_notes(results), *_selection_notes(results)]
     notes += [*_model_notes(results), *method_notes(results)]
     marks = {
@@ -153,9 +153,8 @@ def _absorbed_notes(results: "Results", factors: Factors) -> Iterator[str]:
     if max(factors.sets) > 1:
         yield f"The effects form {max(factors.sets)} disconnected sets; compare within one."
     groupings, fit = results.record.options.cov_type.groupings, results.record.fit
-    nested = (
-        found.nested(groupings) if groupings and (found := Absorption.of(fit, fit.weights)) else []
-    )
+    found = groupings and Absorption.of(fit, fit.weights, fit.weights)
+    nested = found.nested(groupings) if found else []
     if names := listing(list(factors.levels)[j] for j in nested):
         yield f"Nested in the clusters, and so costing no degrees of freedom: {names}."
 
@@ -217,16 +216,17 @@ def reading_notes(results: "Fitted") -> Iterator[str]:
             "errors: their clustered variance is zero by construction."
         )
     if record.options.sampling:
-        why = "" if record.data.sampling else ", since the residuals' sizes do not follow them"
         effective = record.fit.problem.rows.effective.sum()
-        yield f"The weights are taken as sampling weights{why}. Effective rows: {effective:.0f}."
+        yield f"The weights are taken as sampling weights. Effective rows: {effective:.0f}."
     elif record.data.weights is not None:
-        yield "Rows have precision weights; the scale is that of a row with weight 1."
+        yield "Rows have weights; the scale is that of the weighted residuals, as in WLS."
 
 
 def method_notes(results: "Fitted") -> Iterator[str]:
     """Say how the rows were weighed, the tests calibrated, and the terms chosen."""
     record, estimate = results.record, results.record.estimate
+    if aside := int((~record.fit.kept).sum()):
+        yield f"Rows set aside, as a gap separates them from the others: {aside}."
     if record.fit.spread is not None and not record.fit.loss.has_variance:
         yield _spread_note(record.fit.spread, record.data)
     if record.covariance.freedom.varies and np.isfinite(dfs := results.df_params).any():
@@ -243,30 +243,14 @@ def method_notes(results: "Fitted") -> Iterator[str]:
 
 
 def _spread_note(spread: SpreadModel, data: Dataset) -> str:
-    columns = data.columns + data.controls
-    factors = {
-        j: t.name
-        for t in data.terms
-        if len(t.positions) > 2
-        for j in t.positions.tolist()
-        if t.coding
-    }
-    names = ["the fitted value" if j < 0 else factors.get(j, columns[j]) for j in spread.sources]
-    by_level = not factors.keys().isdisjoint(spread.sources)
-    form = "; see row_scale" if by_level else f", as {' * '.join(spread.describe(columns))}"
+    names = data.columns + data.controls + list(data.absorbed.levels if data.absorbed else ())
+    for term in data.terms:
+        for j in term.positions.tolist() if term.coding else ():
+            names[j] = term.name
     return (
-        f"The errors' spread varies with {listing(dict.fromkeys(names))}{form}. Scale and "
-        "bandwidth are those of the median row."
+        f"The errors' spread varies with {listing(dict.fromkeys(spread.follows(names)))}; see "
+        "row_scale. Scale and bandwidth are those of the median row."
     )
-
-
-def _masking_notes(results: "Results") -> Iterator[str]:
-    if results.converged and not results.exact and len(rows := masked_rows(results.record)):
-        names = results.record.data.rows.listed(rows)
-        yield (
-            f"Possible outliers were kept: {names}. Together they stand apart from the other rows, "
-            "but the sample is too small to reject them. Try the fit without them."
-        )
 
 
 def _least_squares_notes(results: "Results") -> Iterator[str]:

@@ -43,13 +43,12 @@ def prices(criterion: str, n: int, terms: Terms, wide: bool = False) -> Floats:
 
 def dispersion(fit: Fit) -> float:
     """mean psi**2 / mean psi', which puts twice the loss on the chi-squared scale."""
-    objective, fitted = fit.objective, fit.solution.fitted
-    terms = objective.terms(fitted, objective.leverage(fit.beta, fit.free, fitted))
+    leverage = np.broadcast_to(fit.leverage_within(1e-4), len(fit.kept))[fit.kept]
+    terms = fit.objective.terms(fit.solution.fitted, leverage)
     curvature = max(terms.curvature.sum(), 0.05 * terms.weight.sum())
     # In an exact fit, the variance is that of rounding.
     floor = terms.weight.sum() * (0.5 * fit.problem.rows.resolution) ** 2
-    left = max(1 - fit.problem.g.absorbed_df / len(fit.used), 0.01)
-    return float(max(terms.psi @ terms.psi / left, floor, 1e-300) / curvature)
+    return float(max(terms.psi @ terms.psi, floor, 1e-300) / curvature)
 
 
 class Criterion:
@@ -71,7 +70,7 @@ class Criterion:
     ) -> None:
         self.pilot, self.terms, self.prices, self.kind = pilot, terms, prices, kind
         self.pooled, self.objective = dispersion(pilot), pilot.objective
-        self.uneven = uneven
+        self.uneven = uneven or pilot.loss.has_variance
         self._refits: dict[Support, Solution] = {}
         self._linearized: tuple[Support, Equations] | None = None
 
@@ -101,6 +100,7 @@ class Criterion:
                 max_iterations=200,
                 warm=True,
                 after=self.pilot.solution,
+                projects=False,
             )
             if earlier is None or found.loss <= earlier.loss:
                 self._refits[support] = found

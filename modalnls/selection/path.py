@@ -169,25 +169,23 @@ class Path:
             tolerance=tolerance,
             warm=True,
             after=self.pilot.solution,
+            projects=False,
         )
 
     def solve_fully(
-        self, alpha: float, beta: Floats, rows: Fit | None = None, exempt: Support = frozenset()
+        self, alpha: float, beta: Floats, exempt: Support = frozenset()
     ) -> tuple["Path", Solution]:
-        """Solve, widening the working set until no other term's score asks to be let in.
-
-        `rows` is a fit whose rows replace the pilot's.
-        """
-        path, rows = self, rows or self.pilot
+        """Solve, widening the working set until no other term's score asks to be let in."""
+        path = self
         while True:
-            solution = path.solve(alpha, beta, rows.objective, exempt)
-            beta, alphas = solution.beta, path._entry_alphas(solution.beta, rows)
+            solution = path.solve(alpha, beta, exempt=exempt)
+            beta, alphas = solution.beta, path._entry_alphas(solution.beta)
             entering = [
                 t for t in np.argsort(-alphas)[:_MOST_ADMITTED].tolist() if alphas[t] > alpha
             ]
             if not entering:
                 return path, solution
-            if np.count_nonzero(beta) >= len(rows.used):
+            if np.count_nonzero(beta) >= len(self.pilot.used):
                 raise EstimationError(f"alpha={alpha:g} keeps more parameters than there are rows.")
             path = replace(path, working=path.terms.closed(path.working.union(entering)))
 
@@ -197,12 +195,12 @@ class Path:
             self.pilot, self.terms, self.terms.free(frozenset()), self.pilot.beta
         )
 
-    def _entry_alphas(self, beta: Floats, rows: Fit | None = None) -> Floats:
+    def _entry_alphas(self, beta: Floats) -> Floats:
         """The alpha below which each term outside the working set would enter; 0 for the rest."""
         terms, nothing = self.terms, np.zeros(len(self.terms))
         if len(self.working) == len(terms):
             return nothing
-        score = PartialScores.at(rows or self.pilot, terms, np.arange(0), beta).score
+        score = PartialScores.at(self.pilot, terms, np.arange(0), beta).score
         dual = self._gram[1] * self._outside.solve(score) if self.standardize else score
         sizes = nothing.copy()
         sizes[sorted(self.working)] = self._unit.sizes(self.pilot.beta[self.free])

@@ -45,7 +45,7 @@ def stepwise(criterion: Criterion, support: Support, beta: Floats) -> tuple[Supp
     seen = {support}
     while True:
         fit = criterion.refit(support, beta)
-        moves = chain(_removals(criterion, support, fit), _additions(criterion, support, fit))
+        moves = chain(*(kind(criterion, support, fit) for kind in (_removals, _additions, _return)))
         move = next((to for to in moves if to not in seen and criterion.prefers(to, support)), None)
         if move is None:
             return support, fit.beta
@@ -130,3 +130,13 @@ def _additions(criterion: Criterion, support: Support, fit: Solution) -> Iterato
         statistic = 2 * (fit.loss - wider.loss) / criterion.pooled
         if statistic > _NEAR_MISS[0] * criterion.price(larger - support):
             yield larger
+
+
+def _return(criterion: Criterion, support: Support, fit: Solution) -> Iterator[Support]:
+    """Go back to the pilot if it scores better. No derivative shows a term that is at infinity."""
+    pilot = criterion.pilot
+    full = criterion.terms.within(pilot.free)
+    rise = 2 * (fit.loss - pilot.solution.loss) / criterion.pooled
+    if support < full and rise > criterion.price(full - support):
+        criterion.refit(full, pilot.beta)
+        yield full

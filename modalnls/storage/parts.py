@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from modalnls._typing import Floats
+from modalnls.core.check_loss import CompositeLoss
+from modalnls.core.deviance import Deviance
 from modalnls.core.losses import Modal, Squared
 from modalnls.core.penalties import MCP, SCAD, AdaptiveLasso, Bridge, Lasso, Penalty
 from modalnls.data.formula.design import MAX_COLUMNS
-from modalnls.estimators.absorbed import AbsorbedLeastSquares, AbsorbedModal
 from modalnls.estimators.least_squares import LeastSquares
 from modalnls.estimators.modal.estimator import ModalRegression
 from modalnls.estimators.modal.spread import Spread
 from modalnls.estimators.procedure import Trace
-from modalnls.estimators.quantiles.estimator import CompositeLoss, CompositeQuantiles
-from modalnls.estimators.quasi_likelihood import AbsorbedQuasiLikelihood, Deviance, QuasiLikelihood
+from modalnls.estimators.quantiles.estimator import CompositeQuantiles
+from modalnls.estimators.quasi_likelihood import QuasiLikelihood
 from modalnls.functions.splines import VaryingCoefficients
 from modalnls.inference.clusters import Clusters
 from modalnls.inference.covariances import Autocorrelated, Classical, Heteroskedastic
@@ -26,6 +27,7 @@ from modalnls.inference.freedom import Freedom
 from modalnls.inference.sandwich import BlindSpots, Covariance
 from modalnls.models.quantiles import MAX_QUANTILES
 from modalnls.postfit.errors import ErrorLaw
+from modalnls.storage.version_2 import ClippedSpread
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,10 @@ class Part:
 PARTS = {
     "modal regression": Part(ModalRegression, "bandwidth:bandwidth_rule spread:spread_rule"),
     "least squares": Part(LeastSquares),
-    "absorbed modal regression": Part(AbsorbedModal, "bandwidth:bandwidth_rule spread:spread_rule"),
-    "absorbed least squares": Part(AbsorbedLeastSquares),
     "composite quantiles": Part(
         CompositeQuantiles, "levels:quantiles weights adds_constant", size=MAX_QUANTILES
     ),
     "quasi-likelihood": Part(QuasiLikelihood, "loss"),
-    "absorbed quasi-likelihood": Part(AbsorbedQuasiLikelihood, "loss"),
     "deviance": Part(Deviance, "family"),
     "modal loss": Part(Modal, "bandwidth"),
     "squared loss": Part(Squared),
@@ -69,7 +68,12 @@ PARTS = {
         "index_columns varying_columns centre spread:deviations masses anchor breaks",
     ),
     "spread": Part(
-        Spread, "sources offsets terms coefficients typical low high constant", size=MAX_COLUMNS
+        ClippedSpread,
+        "sources offsets terms coefficients typical low high constant",
+        size=MAX_COLUMNS,
+    ),
+    "shrunken spread": Part(
+        Spread, "active coefficients ridge floor columns levels scales", 2, (2 * MAX_COLUMNS) ** 2
     ),
     "heteroskedastic": Part(Heteroskedastic, "order"),
     "classical": Part(Classical),

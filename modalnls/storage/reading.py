@@ -20,18 +20,19 @@ from modalnls.data.factors import MAX_FACTORS, Labels
 from modalnls.data.formula.design import MAX_COLUMNS
 from modalnls.data.formula.scope import Untrusted
 from modalnls.data.formula.syntax import split_absorbed, split_formula, split_instruments
+from modalnls.estimators.modal.spread import COLUMNS, Spread
 from modalnls.estimators.procedure import Estimate, Options
 from modalnls.functions.absorbed import Absorbed
 from modalnls.inference.equations import Equations
 from modalnls.results.fitted import Fitted, ResultsWrapper
-from modalnls.storage import archive, version_1
+from modalnls.storage import archive, version_1, version_2
 from modalnls.storage.cost import refuse_costly
 from modalnls.storage.models import MODELS
 from modalnls.storage.parts import check, unpack
 from modalnls.storage.writing import FORMAT, VERSION
 
 #: For each earlier format, what restates its documents in the next.
-_UPGRADES = {1: version_1.upgrade}
+_UPGRADES = {1: version_1.upgrade, 2: version_2.upgrade}
 
 
 class _SavedRows(UserRows):
@@ -216,19 +217,25 @@ def _fit(problem: Problem, saved: dict[str, Any]) -> Fit:
         problem = replace(problem, g=replace(g, levels=levels, slopes=slopes, variances=variances))
     loss, spread = unpack(saved["loss"]), unpack(saved["spread"])
     with np.errstate(all="ignore"):
-        problem = problem.with_spread(spread and rows.root_weights / saved["precision"])
+        problem = problem.with_spread(rows.root_weights / saved["precision"], saved["multiplier"])
         slack = 1e-9 * np.median(np.abs(rows.y))
         if not np.allclose(problem.fitted(beta), saved["fitted"], 1e-7, slack, equal_nan=True):
             raise ValueError("g does not reproduce the saved fit. Pass the function that it used.")
         expansion = Objective(problem.subset(kept), loss).expand(beta, free)
-    solution = Solution(expansion, saved["converged"])
-    return Fit(problem, kept, loss, free, solution, saved["scale"], spread)
+    solution = Solution(problem.subset(kept), expansion, saved["converged"])
+    return Fit(
+        problem, kept, loss, free, solution, saved["scale"], spread, saved["leverage weights"]
+    )
 
 
 def _check_sizes(saved: dict[str, Any], problem: Problem) -> None:
     """Refuse numbers whose products would be far larger than the data."""
     for name in ("fitted", "kept rows", "precision"):
         check(np.shape(saved[name]) == problem.rows.y.shape, name)
+    for name in ("multiplier", "leverage weights"):
+        check(np.shape(saved[name]) in ((), problem.rows.y.shape), name)
+    if isinstance(spread := unpack(saved["spread"]), Spread):
+        check(len(spread.active) <= min(len(problem), 2 * MAX_COLUMNS) + COLUMNS, "the spread")
     beta, free = saved["params"], saved["selected"]
     check(beta.ndim == free.ndim == 1 and np.ndim(saved["scale"]) == 0, "the estimate")
     check(len(np.unique(free)) == len(free) and saved["kept rows"].dtype == bool, "selected")

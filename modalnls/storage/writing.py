@@ -16,7 +16,7 @@ from modalnls.storage import archive
 from modalnls.storage.models import MODELS
 from modalnls.storage.parts import is_part, pack
 
-FORMAT, VERSION = "modalnls results", 2
+FORMAT, VERSION = "modalnls results", 3
 
 
 def save(results: Fitted, path: str | PathLike[str]) -> None:
@@ -84,6 +84,8 @@ def _solution(fit: Fit) -> dict[str, Any]:
         "fitted": fit.fitted,
         "kept rows": fit.kept,
         "precision": fit.problem.precision,
+        "multiplier": fit.problem.multiplier,
+        "leverage weights": fit.leverage_weights,
         "loss": pack(fit.loss),
         "scale": fit.scale,
         "spread": pack(fit.spread),

@@ -9,7 +9,7 @@ import modalnls
 from benchmarks.applied import instrumented
 from modalnls import PenalizedCQR, PenalizedModalNLS, PenalizedNLS, WeakInstrumentWarning, expmodel
 from tests.reference import load
-from tests.seeds import mostly
+from tests.seeds import assert_rate
 
 FORMULA = "y ~ x + noise + [d ~ z]"
 
@@ -69,7 +69,7 @@ def test_outliers_do_not_decide(curved, gross):
         result = PenalizedModalNLS.from_formula(FORMULA, table, expmodel if curved else None).fit()
         return abs(result.params["d"] - 0.5) < 3 * result.bse["d"] < 0.35
 
-    assert mostly(trial, 3)
+    assert_rate(trial)
 
 
 def test_a_control_that_either_stage_needs_stays_in_both(rng):

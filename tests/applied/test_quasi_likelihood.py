@@ -17,7 +17,7 @@ from modalnls import (
     expmodel,
 )
 from tests.reference import load
-from tests.seeds import mostly
+from tests.seeds import assert_rate
 
 fit, LOGIT = PenalizedNLS.from_formula, LinkModel(special.expit)
 PROBIT = sm.families.links.Probit()
@@ -78,7 +78,7 @@ def test_overdispersion_lets_no_noise_in():
             np.flatnonzero(PenalizedNLS(y, X, expmodel).fit(variance="poisson").selected)
         ) == [0, 1]
 
-    assert mostly(trial, 7)
+    assert_rate(trial)
 
 
 @pytest.mark.parametrize("effects", ["", " | city"])

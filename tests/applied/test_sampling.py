@@ -1,5 +1,6 @@
 """Sampling weights, and weights that are not the precisions they were passed as."""
 
+import numpy as np
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
@@ -59,18 +60,18 @@ def test_errors_are_design_based(counted, tmp_path):
 
 @pytest.mark.parametrize("model", [PenalizedModalNLS, PenalizedCQR])
 @pytest.mark.parametrize("argument", ["weights", "sampling_weights"])
-def test_a_stratified_sample_gives_the_populations_fit(rng, model, argument, tmp_path):
-    """Taken as precisions, the weights gave 0.127."""
+def test_a_stratified_sample_gives_the_populations_fit(rng, model, argument):
+    """Dividing each row by its weight's root, as if it were a precision, would give 0.127."""
     result = model.from_formula(applied.WAGES, applied.stratified(rng), **{argument: "w"}).fit()
     assert_allclose(result.params["experience"], 0.075, atol=0.014)
-    result.save(tmp_path / "fit")
-    assert "taken as sampling weights" in " ".join(modalnls.load(tmp_path / "fit").summary().notes)
 
 
-def test_true_precisions_stay_precisions(rng):
-    x, weights = rng.normal(size=500), rng.lognormal(0, 1.5, 500)
-    result = PenalizedModalNLS(x + rng.normal(size=500) / weights**0.5, x, weights=weights).fit()
-    assert "precision weights" in " ".join(result.summary().notes)
+@pytest.mark.parametrize("power", [0, 0.5])
+def test_the_rows_scale_follows_the_weights_as_far_as_the_errors_do(rng, power):
+    x, weights = rng.normal(size=5000), rng.lognormal(0, 1, 5000)
+    errors = rng.normal(size=5000) / weights**power
+    result = PenalizedModalNLS(x + errors, x, weights=weights).fit()
+    assert np.quantile(np.abs(np.log(result.row_scale * weights**power)), 0.9) < 0.1
 
 
 def test_a_single_index_and_absorbed_effects(counted):

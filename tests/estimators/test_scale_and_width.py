@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from benchmarks import designs, robustness
 from modalnls import IdentificationWarning, PenalizedCQR, PenalizedModalNLS, PenalizedNLS, expmodel
 from tests.samples import near
-from tests.seeds import generator, mostly
+from tests.seeds import assert_rate, generator
 
 
 @pytest.mark.parametrize("options", [{}, {"penalty": None}, {"alpha": 0.02}], ids=str)
@@ -61,7 +61,7 @@ def test_wide_data(model, p):
             result.params[:3], oracle.params, rtol=1e-4
         )
 
-    assert mostly(trial, 7)
+    assert_rate(trial)
 
 
 @pytest.mark.parametrize("alpha", [0.15, 0.4])
@@ -82,7 +82,7 @@ def test_many_real_effects_among_many_columns():
         result = PenalizedModalNLS(X @ beta + rng.standard_t(4, 300), X).fit()
         return (result.selected == (beta != 0)).all()
 
-    assert mostly(trial, 7)
+    assert_rate(trial)
 
 
 def test_pure_noise_selects_nothing():
@@ -93,7 +93,7 @@ def test_pure_noise_selects_nothing():
             result.model.fit(None)
         return not result.selected.any() and not result.params_penalized.any()
 
-    assert mostly(trial, 7)
+    assert_rate(trial)
 
 
 def test_a_twin_of_a_kept_column_is_named():
@@ -111,7 +111,7 @@ def test_focus_among_many_columns():
         assert result.selected[[0, 1, 5]].all()
         return result.selected.sum() == 3
 
-    assert mostly(trial, 7)
+    assert_rate(trial)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 
 from benchmarks import designs
 from modalnls import PenalizedModalNLS, expmodel, shifted_expmodel
-from tests.seeds import generator, mostly
+from tests.seeds import assert_rate, generator
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +14,7 @@ def draw():
 
 @pytest.mark.parametrize("cov_type", ["HC0", "HC1", "HC2", "HC3", "nonrobust"])
 def test_theorem_two_written_out(draw, cov_type):
-    result = draw.fit(cov_type=cov_type, spread="constant")
+    result = draw.fit(cov_type=cov_type, bandwidth=3.0)
     J, n = (result.fittedvalues[:, None] * draw.X)[:, result.selected], len(draw.y)
     u = result.resid / result.bandwidth
     w = np.exp(-(u**2) / 2)
@@ -49,7 +49,7 @@ def test_reset_names_the_missing_constant(constant, g, named):
         notes = " ".join(PenalizedModalNLS(draw.y + constant, draw.X, g).fit().summary().notes)
         return "shifted_expmodel" in notes if named else "RESET" not in notes
 
-    assert mostly(trial, 7)
+    assert_rate(trial)
 
 
 def test_reset_sees_a_bend_that_no_constant_mends(draw):

@@ -124,7 +124,8 @@ def test_errors_stop_changing_as_an_outlier_grows():
         results.append(
             PenalizedModalNLS.from_formula("rate ~ Vm*conc/(K+conc)", data, start=start).fit()
         )
-    assert_allclose(results[0].params["Vm"], 212, atol=4)
+    without = PenalizedModalNLS.from_formula("rate ~ Vm*conc/(K+conc)", data[:11], start=start)
+    assert (abs(results[0].params - without.fit().params) < 0.1 * results[0].bse).all()
     assert_allclose(results[0].bse, results[1].bse, rtol=1e-2)
 
 
@@ -136,7 +137,6 @@ def test_a_mass_point_is_named():
     assert "mass point" in str(result.summary())
 
 
-@pytest.mark.filterwarnings("ignore::modalnls.SpreadWarning")
 def test_gravity_with_zero_flows():
     formula = "flow ~ log(distw) + log(gdp_o) + log(gdp_d)"
     with pytest.warns(MassPointWarning, match="5% of its values equal 0"):

@@ -68,10 +68,7 @@ def test_default_fit_finds_robustbases_solution(case):
         assert (abs(result.params - values["coef"]) < 1.5 * np.array(values["se"])).all()
     else:
         result = build(PenalizedModalNLS, {**case, "start": [3, 0, 1]}).fit(None)
-        away = abs(result.params - values["coef"]) / abs(
-            result.params - values["coef_least_squares"]
-        )
-        assert (away < 1).all()
+        assert (abs(result.params - values["coef"]) < 1.5 * result.bse).all()
     required, allowed = FLAGGED[case["id"]]
     assert required <= set(np.flatnonzero(result.outliers) + 1) <= required | allowed
 

@@ -12,7 +12,7 @@ import modalnls
 from benchmarks import panels
 from modalnls import PenalizedModalNLS, PenalizedNLS
 from tests.reference import load
-from tests.seeds import mostly
+from tests.seeds import assert_rate
 
 fit = PenalizedModalNLS.from_formula
 
@@ -27,7 +27,7 @@ def test_the_slopes_are_found(design, periods):
         close = np.abs(result.params[:2] - panels.SLOPES) < np.minimum(3 * result.bse[:2], 0.2)
         return result.converged and close.all()
 
-    assert mostly(trial, 3)
+    assert_rate(trial)
 
 
 def test_a_given_bandwidth_is_the_fit_with_dummies(rng):
@@ -44,11 +44,11 @@ def test_the_rows_order_and_the_effects_do_not_matter(rng):
     moved = table.assign(y=table.y + 100 * np.sin(table.unit) + table.period).sample(
         frac=1, random_state=rng
     )
-    first, second = (panels.model(each, "normal").fit() for each in (table, moved))
+    first, second = (panels.model(each, "normal").fit(spread="constant") for each in (table, moved))
     assert_allclose([first.params, first.bse], [second.params, second.bse], rtol=1e-3)
 
 
-def test_a_large_panel_is_tuned_on_some_of_its_units(rng):
+def test_a_large_panel(rng):
     design = "5% of x1 100 times too large"
     result = panels.model(panels.panel(rng, design, 5, 14_000), design).fit()
     assert_allclose(result.params, [1, 0.5, 0, 0], atol=0.03)
@@ -133,7 +133,7 @@ def test_few_spare_rows_do_not_collapse_the_scale():
     def trial(rng):
         return panels.model(panels.panel(rng, "normal", 4, 3, 3), "normal").fit(None).scale > 0.1
 
-    assert mostly(trial, 7)
+    assert_rate(trial)
 
 
 def test_dominant_rows_do_not_blow_up_the_errors():

@@ -57,7 +57,7 @@ def fit_with_a_level_of_zeros(survey, model):
 
 @pytest.mark.parametrize("model", [PenalizedModalNLS, PenalizedNLS])
 def test_a_level_of_zeros_is_named(survey, model):
-    assert "C(year) = 3 is fitted exactly" in fit_with_a_level_of_zeros(survey, model)[1]
+    assert "Separation: C(year)[T.3] can fit" in fit_with_a_level_of_zeros(survey, model)[1]
 
 
 @pytest.mark.parametrize("model", [PenalizedModalNLS, PenalizedNLS])

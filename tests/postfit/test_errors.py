@@ -27,8 +27,16 @@ def test_the_stacked_error_is_the_jackknifes(rng):
     assert_allclose(result.bse, np.std(left, axis=0) * 29**0.5, rtol=0.1)
 
 
-@pytest.mark.parametrize("model", [PenalizedModalNLS, PenalizedNLS, PenalizedCQR])
-@pytest.mark.parametrize("name", ["t(3)", "lognormal, times expmodel", "groups"])
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        (model, name)
+        for model in (PenalizedModalNLS, PenalizedNLS, PenalizedCQR)
+        for name in ("t(3)", "lognormal, times expmodel", "groups")
+        # Errors that multiply the mean give no parallel quantiles, which PenalizedCQR assumes.
+        if not (model is PenalizedCQR and "times" in name)
+    ],
+)
 def test_new_rows_miss_on_each_side_alike(rng, model, name):
     result = model(*intervals.new_rows(name, 4000, rng)).fit()
     y, X, _ = intervals.new_rows(name, 40_000, rng)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from benchmarks import robustness
 from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel
 from tests.samples import near
-from tests.seeds import generator, mostly
+from tests.seeds import assert_rate, generator
 
 
 def test_one_effect_for_a_variable_and_its_square(small):
@@ -80,7 +80,7 @@ def test_arrays_and_bad_leverage():
             and "40 outliers" in str(margins.summary())
         )
 
-    assert mostly(trial, 15)
+    assert_rate(trial, 0.85)
 
 
 def test_a_dropped_column_never_has_an_error():

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from modalnls import PenalizedCQR, PenalizedModalNLS, PenalizedNLS, PenalizedSIVC, load
 from tests.samples import make_survey, near
-from tests.seeds import generator, mostly
+from tests.seeds import assert_rate, generator
 
 matplotlib.use("agg")
 FORMULA = "y ~ x1 + x2"
@@ -98,9 +98,10 @@ def test_the_weights_units_do_not_matter(survey, model, formula, options):
 def test_a_quantile_follows_the_weight(survey):
     survey["w"] *= 1000
     result = PenalizedCQR.from_formula(FORMULA, survey, weights="w").fit(None, quantiles=[0.2, 0.8])
-    own = result.predict(quantile=0.8) - result.predict()
-    typical = result.predict(survey[["x1", "x2"]], quantile=0.8) - result.predict()
-    assert_allclose(typical, own * np.sqrt(survey.w / survey.w.median()))
+    own = (result.predict(quantile=0.8) - result.predict()) / result.row_scale
+    assert_allclose(own, own[0])
+    typical, middle = survey[["x1", "x2"]], survey.assign(w=survey.w.median())
+    assert_allclose(*(result.predict(rows, quantile=0.8) for rows in (typical, middle)))
 
 
 def share_below(rng, **options):
@@ -111,7 +112,7 @@ def share_below(rng, **options):
 
 def test_weighted_quantiles_split_the_rows():
     levels = np.arange(1, 10) / 10
-    assert mostly(lambda rng: near(share_below(rng, quantile_weights="equal"), levels, 0.02), 7)
+    assert_rate(lambda rng: near(share_below(rng, quantile_weights="equal"), levels, 0.02))
 
 
 def test_a_weighted_quantile_of_little_weight_splits_the_rows():

@@ -16,7 +16,7 @@ from modalnls import (
     PenalizedSIVC,
 )
 from tests.reference import load
-from tests.seeds import mostly
+from tests.seeds import assert_rate
 
 BOTH = pytest.mark.parametrize("model", [PenalizedNLS, PenalizedModalNLS])
 
@@ -74,7 +74,7 @@ def test_short_panels_keep_their_effects(model, options, units, periods, rest):
         assert result.selected.filter(like="unit").all()
         return abs(result.params["x"] - within.params["x"]) < within.bse["x"]
 
-    assert mostly(trial)
+    assert_rate(trial)
 
 
 @pytest.mark.parametrize("periods", [2, 6])
@@ -114,7 +114,7 @@ def test_controls_that_matter_only_together_stay():
         full = model.fit(None)
         return abs(model.fit().params[0] - full.params[0]) < 0.4 * full.bse[0]
 
-    assert mostly(trial, 9)
+    assert_rate(trial, 0.9)
 
 
 def test_focus_does_not_hide_the_check_on_its_term(rng):

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel
 from tests.samples import make_survey
-from tests.seeds import generator, mostly
+from tests.seeds import assert_rate, generator
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_a_term_in_focus_is_never_dropped():
         assert kept.drop("w").all()
         return not kept["w"]
 
-    assert mostly(trial, 7)
+    assert_rate(trial)
 
 
 @pytest.mark.filterwarnings("ignore:.*is rejected")

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from benchmarks import designs
 from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel
 from tests.samples import make_survey, near, restricted
-from tests.seeds import generator, mostly
+from tests.seeds import assert_rate, generator
 
 
 @pytest.fixture(scope="module")
@@ -25,12 +25,13 @@ def test_the_default_is_the_oracles_fit(penalty, standardize):
         kept = result.selected
         same = restricted(draw, kept).fit(penalty=None, bandwidth=result.bandwidth)
         assert_allclose(result.params[kept], same.params, rtol=1e-6)
-        assert_allclose(result.bse[kept], same.bse, rtol=1e-5)
+        tuned = restricted(draw, kept).fit(penalty=None, spread="constant")
+        assert_allclose(result.bse[kept], tuned.bse, rtol=1e-4)
         assert result.path["df"].iloc[-1] == 0
         assert result.path["converged"].all()
         return (kept == (draw.truth != 0)).all()
 
-    assert mostly(trial)
+    assert_rate(trial)
 
 
 def test_the_default_is_tuned_as_the_oracle_is():
@@ -39,7 +40,7 @@ def test_the_default_is_tuned_as_the_oracle_is():
         result, oracle = draw.fit(), draw.oracle().fit(penalty=None)
         return near([result.bandwidth, result.scale], [oracle.bandwidth, oracle.scale], rtol=2e-3)
 
-    assert mostly(trial, 21)
+    assert_rate(trial, 0.75)
 
 
 @pytest.mark.parametrize("criterion", ["ebic", "bic", "aic", "cv"])
@@ -121,7 +122,7 @@ def test_an_interaction_keeps_its_main_effects(alpha):
         assert result.selected[["z1", "z2", "z1:z2"]].all()
         return not result.selected["x2"]
 
-    assert mostly(trial)
+    assert_rate(trial)
 
 
 def test_an_exact_fit_drops_the_rest(draw):

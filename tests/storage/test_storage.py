@@ -47,7 +47,6 @@ def assert_same(loaded, result, new):
     assert_allclose(*(fit.get_prediction(new).summary_frame() for fit in (loaded, result)))
 
 
-@pytest.mark.filterwarnings("ignore::modalnls.SpreadWarning")
 def test_a_fit_comes_back_whole(survey, tmp_path):
     for result in fits(survey):
         result.save(tmp_path / "fit")
@@ -205,8 +204,23 @@ def test_version_2_still_opens(kind):
     bands = result.get_prediction(pd.DataFrame(every["new"])).summary_frame()
     assert_allclose(bands, expected["bands"], rtol=1e-7)
     assert_allclose([result.scale, result.weights.sum()], [expected["scale"], expected["weight"]])
-    assert_allclose(result.get_robustcov_results("HC1").bse, expected["HC1"], rtol=1e-6)
+    again = result.get_robustcov_results("HC1")
+    assert_array_equal(again.params, result.params)
+    # Another covariance is computed anew, which for a modal fit means with today's equations.
+    assert np.isfinite(result.bandwidth) or np.allclose(again.bse, expected["HC1"], 1e-6, 0, True)
     assert "Dropped" in str(result.summary())
+
+
+@pytest.mark.parametrize("kind", ["modal", "absorbed", "quantiles"])
+def test_version_3_still_opens(kind):
+    """These files and their numbers were written by release 0.3.0. Never write them again."""
+    every = json.loads((SAVED / "version_3.json").read_text("utf-8"))
+    result, expected = load(SAVED / f"version_3_{kind}.npz"), every[kind]
+    assert_allclose(result.summary_frame().iloc[:, :6], expected["table"], rtol=1e-7)
+    bands = result.get_prediction(pd.DataFrame(every["new"])).summary_frame()
+    assert_allclose(bands, expected["bands"], rtol=1e-7)
+    sums = [each.sum() for each in (result.weights, result.row_scale, result.outliers)]
+    assert_allclose(sums, expected["sums"])
 
 
 def saved(formula, data, path, **options):

@@ -1,171 +1,240 @@
-"""The relative spread v of each row's error: log v is linear in features of the fit and columns."""
+"""The scale and the spread: log v = F gamma, where gamma solves
+
+    sum(chi(z) F) = ridge (gamma - prior)
+
+with z the studentized residual over v. F holds a constant, a curve's log fit, and three blocks: the
+log of the user's weights, an additive model's fit, and the columns. Each block's ridge shrinks it
+by James and Stein's factor.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
+from scipy import linalg, special
 
 from modalnls._typing import Floats, Indices
-from modalnls.core.algebra import median
-from modalnls.core.mstep import m_step
-from modalnls.core.rows import Rows
-from modalnls.estimators.scale import scale_scores
+from modalnls.core.algebra import finite, median, order_statistic
+from modalnls.core.problem import Problem
+from modalnls.estimators.modal.covariates import (
+    DECILE,
+    ORDINARY,
+    Block,
+    Covariates,
+    bounded,
+    column_values,
+    scales_of,
+    z_scores,
+)
+from modalnls.estimators.scale import HUGE, Score, chi, solve_log_scale
 
-#: In `Spread.sources`, this stands for the fitted value.
-FIT = -1
-# A feature is not followed into this share of the rows at an end, where it is least known.
-_TAIL = 0.01
-# A power stays sound for large values, up to this many e-folds beyond the data.
-_POWER_REACH = 5.0
+#: The places of the first features in F. The columns come after them.
+CONSTANT, POWER, WEIGHTS, FIT, COLUMNS = range(5)
+# A curve's power lies about between constant errors, 0, and proportional ones, 1. This ridge is
+# a normal prior with a standard deviation of 0.4.
+_POWER_PRIOR, _POWER_RIDGE = 0.5, 3.75
+# A block is shrunk to nothing while its score statistic is not significant at this level.
+_LEVEL = 0.05
+# The statistic is that of Student's t with these degrees of freedom, whose score has one root.
+_DF = 3
+# The mean slope of chi under normal errors, which turns a share to keep into a ridge.
+_INFORMATION = 1.2
+#: The blocks narrow no row's spread below this share, even in a group that is fitted exactly.
+NARROWEST = 0.01
+
+
+def _student(squares: Floats) -> tuple[Floats, Floats, Floats]:
+    rest = _DF / (_DF + squares)
+    return _DF - (_DF + 1) * rest, 2 * (_DF + 1) * rest * (1 - rest), rest / (_DF + 1)
+
+
+def _exp(logs: Floats) -> Floats:
+    return np.asarray(np.minimum(np.maximum(np.exp(logs), 1 / HUGE), HUGE))
+
+
+def _own_features(fitted: Floats, root_weights: Floats, floor: float, scales: Floats) -> Floats:
+    """Return the features before the columns'."""
+    logs = np.log([np.sqrt(fitted * fitted + floor * floor), root_weights])
+    standardized = bounded(z_scores(fitted[None], scales[:, :1]))
+    return np.asarray(np.fmin(np.vstack([np.ones(len(fitted)), logs, standardized]), np.log(HUGE)))
 
 
 @dataclass(frozen=True, eq=False)
 class Spread:
-    """log v = constant + coefficients @ features. Each array has an entry for each feature.
-
-    A feature is its source x, or log(|x| + offset * typical), kept between `low` and `high`.
+    """v, which is 1 in the median row.
 
     Attributes
     ----------
-    sources : ndarray
-        A column of X, or `FIT`.
-    offsets : ndarray
-        NaN for the source itself.
-    terms : ndarray
-        Numbers the features that enter together, as a factor's columns do.
-    typical : ndarray
-        The median |x|, where there is an offset.
+    active : ndarray
+        The places of the features that are in F.
+    coefficients, ridge : ndarray
+        Their gamma, and its ridge without the estimated parts, which the sandwich leaves out
+        because a shrinkage that is estimated spares no noise.
+    floor : float
+        Below this size, the fit no longer narrows the spread.
+    columns, levels, scales : ndarray
+        As in `Covariates`, with the fit's scales before the columns'.
     """
 
-    sources: Indices
-    offsets: Floats
-    terms: Indices
+    active: Indices
     coefficients: Floats
-    typical: Floats
-    low: Floats
-    high: Floats
-    constant: float = 0.0
+    ridge: Floats
+    floor: float
+    columns: Indices
+    levels: Floats
+    scales: Floats
 
-    @classmethod
-    def of(cls, features: Sequence[tuple[int, float, int]]) -> "Spread":
-        """Take each feature's source, offset and term. They have no effect yet, and no range."""
-        sources, offsets, terms = np.array(features, dtype=float).reshape(-1, 3).T
-        zeros, far = np.zeros(len(sources)), np.full(len(sources), np.inf)
-        return cls(sources.astype(int), offsets, terms.astype(int), zeros, zeros, -far, far)
+    def features(self, X: Floats, fitted: Floats, root_weights: Floats) -> Floats:
+        """Return F, with a row for each feature."""
+        count = (self.active >= COLUMNS).sum()
+        values = column_values(X, self.columns[:count], self.levels[:count])
+        columns = bounded(z_scores(values, self.scales[:, 1 : count + 1]))
+        return np.vstack([_own_features(fitted, root_weights, self.floor, self.scales), columns])[
+            self.active
+        ]
 
-    def take(self, chosen: np.ndarray) -> "Spread":
-        """Keep these features."""
-        return replace(self, **{name: values[chosen] for name, values in self._arrays.items()})
-
-    def joined(self, other: "Spread") -> "Spread":
-        """Add another spread's features."""
-        arrays: Any = {k: np.append(v, getattr(other, k)) for k, v in self._arrays.items()}
-        return replace(self, **arrays)
-
-    @property
-    def _arrays(self) -> dict[str, Any]:
-        return {name: values for name, values in vars(self).items() if name != "constant"}
-
-    def raw(self, X: Floats, fitted: Floats) -> Floats:
-        """Return each feature's source, with a row for each feature."""
-        raw = X.T[self.sources]
-        raw[self.sources == FIT] = fitted
-        return raw
-
-    def features(self, raw: Floats) -> Floats:
-        """Transform the sources."""
-        values, power = raw.copy(), ~np.isnan(self.offsets)
-        values[power] = np.log(np.abs(raw[power]) + (self.offsets * self.typical)[power, None])
-        return np.fmin(np.fmax(values, self.low[:, None]), self.high[:, None])
-
-    def placed(self, raw: Floats) -> "Spread":
-        """Set the features' ranges from these sources."""
-        n, far = raw.shape[1], np.full(len(raw), np.inf)
-        typical, offset = np.ones(len(raw)), self.offsets > 0
-        typical[offset] = np.partition(np.abs(raw[offset]), n // 2, axis=1)[:, n // 2]
-        bare = replace(self, typical=typical, low=-far, high=far)
-        values, cut = np.sort(bare.features(raw), axis=1), int(_TAIL * n) + 1
-        low, tenth, middle, high = values[:, [cut, n // 10, n // 2, -1 - cut]].T
-        # A group of zeros is fitted ever closer to zero, and must not take the range with it.
-        power = ~np.isnan(self.offsets)
-        low = np.where(
-            power & (self.sources == FIT), np.fmax(low, tenth - 1.5 * (middle - tenth)), low
-        )
-        return replace(bare, low=low, high=high + _POWER_REACH * power)
-
-    def centred(self, raw: Floats) -> "Spread":
-        """Make v 1 in the median row."""
-        return replace(self, constant=-median(self.coefficients @ self.features(raw)))
-
-    def relative(self, X: Floats, fitted: Floats) -> Floats:
+    def relative(self, X: Floats, fitted: Floats, root_weights: Floats) -> Floats:
         """Return v."""
-        logs = self.constant + self.coefficients @ self.features(self.raw(X, fitted))
-        return np.asarray(np.exp(np.clip(logs, -100, 100)))
+        return _exp(self.coefficients @ self.features(X, fitted, root_weights))
 
-    def raw_of(self, rows: Rows, fitted: Floats) -> Floats:
-        """Return `raw` for these rows, without gathering all their columns."""
-        parts = [self.raw(X, fitted[span]) for span, X in rows.blocks()]
-        return parts[0] if len(parts) == 1 else np.hstack(parts)
-
-    def on(self, rows: Rows, fitted: Floats) -> Floats:
-        """Return v for these rows."""
-        return np.concatenate([self.relative(X, fitted[span]) for span, X in rows.blocks()])
+    def coefficient(self, place: int) -> float:
+        """Return one feature's gamma; 0 if it is not in F."""
+        return float(self.coefficients[self.active == place].sum())
 
     def log_slope(self, fitted: Floats) -> Floats:
         """Return the derivative of log v by the fitted value."""
-        own = self.take(self.sources == FIT)
-        values = own.features(np.tile(fitted, (len(own.sources), 1)))
-        inside = (values > own.low[:, None]) & (values < own.high[:, None])
-        slopes = np.where(np.isnan(own.offsets)[:, None], 1.0, np.sign(fitted) * np.exp(-values))
-        return np.asarray(own.coefficients @ (inside * slopes))
+        centre, below, above = self.scales[:, 0]
+        unit = np.where(fitted > centre, above, below)
+        slope = self.coefficient(FIT) / unit / np.cosh((fitted - centre) / unit / ORDINARY) ** 2
+        return finite(slope + self.coefficient(POWER) * fitted / (fitted**2 + self.floor**2))
 
-    def estimated(
-        self, raw: Floats, residuals: Floats, df: Floats, scale: float, tolerance: float
-    ) -> tuple["Spread", float]:
-        """Solve the scale's equation along each feature; return the spread and the scale.
-
-        `residuals` are studentized but not divided by v, and each counts as `df` of a row.
-        """
-        spread = self.placed(raw)
-        features = spread.features(raw)
-        centres = features.mean(axis=1)
-        design = np.vstack([features - centres[:, None], np.ones(len(df))])
-        estimate = np.r_[
-            self.coefficients, np.log(scale) + self.constant + self.coefficients @ centres
-        ]
-        # A plain power runs from constant to proportional errors.
-        plain = np.r_[(self.sources == FIT) & (self.offsets == 0), False]
-        bounds = (
-            (np.where(plain, 0.0, -np.inf), np.where(plain, 1.0, np.inf)) if plain.any() else None
-        )
-        for _ in range(40):
-            share, scores, slopes = scale_scores((residuals * np.exp(-estimate @ design)) ** 2)
-            bend = df * np.maximum(slopes, 0.7 * share)
-            step = m_step(
-                (design * bend) @ design.T, design @ (df * scores), estimate, bounds, None
-            )
-            step -= estimate
-            size = np.abs(step @ design).max()
-            estimate += step / max(size, 1.0)
-            if not size > tolerance:
-                break
-        middle, coefficients = median(estimate @ design), estimate[:-1]
-        constant = estimate[-1] - middle - coefficients @ centres
-        return replace(spread, coefficients=coefficients, constant=constant), float(np.exp(middle))
-
-    def describe(self, columns: Sequence[str]) -> list[str]:
-        """Write each feature's factor in v, with the columns' names."""
-        texts = []
-        for source, offset, slope, typical in zip(
-            self.sources, self.offsets, self.coefficients, self.typical, strict=True
-        ):
-            name = "fit" if source == FIT else columns[source]
-            base = f"(|{name}| + {offset * typical:.3g})" if offset else f"|{name}|"
-            texts.append(
-                f"exp({slope:.3g} * {name})" if np.isnan(offset) else f"{base}^{slope:.2f}"
-            )
-        return texts
+    def follows(self, names: Sequence[str]) -> list[str]:
+        """Name what it follows; of the columns, those with half of the largest effect."""
+        own = {POWER: "the fitted value", WEIGHTS: "the weights", FIT: "the fitted value"}
+        sizes = np.abs(self.coefficients[self.active >= COLUMNS])
+        main = np.argsort(-sizes)[: (2 * sizes > sizes.max(initial=0.0)).sum()]
+        return [own[j] for j in self.active if j in own] + [names[j] for j in self.columns[main]]
 
     def __str__(self) -> str:
-        return self.describe([])[0] if (self.sources == FIT).all() else "varies"
+        return (
+            f"|fit|^{round(self.coefficients[-1], 2) + 0.0:.2f}"
+            if self.active[-1] == POWER
+            else "varies"
+        )
+
+
+@dataclass
+class SpreadEquations:
+    """Solves for gamma, again and again as the fit moves.
+
+    Attributes
+    ----------
+    rule : "auto", "constant" or "varying"
+    roots : dict
+        Each score's last solution, by feature, from which the next search starts.
+    """
+
+    covariates: Covariates
+    rule: str
+    roots: dict[Score, dict[int, float]] = field(default_factory=dict)
+
+    def solve(
+        self,
+        problem: Problem,
+        fitted: Floats,
+        residuals: Floats,
+        counts: Floats,
+        scale: float,
+        tolerance: float,
+    ) -> tuple[Spread, float, Floats, Floats]:
+        """Return the spread, the scale, each row's v, and what v multiplies each row's loss by.
+
+        `residuals` are studentized and have the user's weights. Each has the weight `counts`.
+        """
+        rows, covariates, additive = problem.rows, self.covariates, problem.g.additive
+        varies = self.rule != "constant" and scale > rows.resolution
+        floor = 1.0 if additive else _floor(rows.y, fitted, counts) + rows.resolution
+        scales = np.hstack(
+            [scales_of(fitted[None]) if additive else [[0], [1], [1]], covariates.scales]
+        )
+        own = _own_features(fitted, rows.root_weights, floor, scales)
+        means = np.concatenate([[0], own[1:] @ counts / counts.sum(), covariates.means])
+        own -= means[:COLUMNS, None]
+        active = np.arange(1 + (varies and not additive))
+        F = own[active]
+        ridge = prior = np.diag(active * _POWER_RIDGE).astype(float)
+        squares = residuals**2 + (rows.resolution / 2) ** 2
+
+        def root(score: Score) -> Floats:
+            last = self.roots.setdefault(score, {CONSTANT: np.log(scale), POWER: _POWER_PRIOR})
+            start = np.array([last.get(place, 0.0) for place in active.tolist()])
+            pull = _POWER_RIDGE * _POWER_PRIOR * (active == POWER)
+            found = solve_log_scale(score, squares, counts, F, (ridge, pull), start, tolerance)
+            self.roots[score] = dict(zip(active.tolist(), found, strict=True))
+            return found
+
+        variances = np.exp(2 * (plain := root(_student)) @ F)
+        scores = counts * _student(squares / variances)[0]
+        squares += NARROWEST**2 * variances
+        ridge = ridge + np.diag(active * _towards_zero(plain[-1], F[-1] ** 2 @ counts))
+        for first in compress(
+            (WEIGHTS, FIT, COLUMNS), (np.ptp(rows.root_weights), varies and additive, varies)
+        ):
+            block = covariates.block if first == COLUMNS else Block(own[[first]])
+            kept, scores = _james_stein(block, scores)
+            if kept := max(kept, first == FIT and self.rule == "varying"):
+                shrinkage = _INFORMATION * counts.mean() * (1 - kept) / kept
+                ridge = linalg.block_diag(ridge, shrinkage * block.gram + block.prior)
+                prior = linalg.block_diag(prior, block.prior)
+                active = np.append(active, first + np.arange(len(block.gram)))
+                F = np.vstack([F, block.features])
+        gamma = root(chi)
+
+        level = median(logs := gamma @ F)
+        multiplier = (gamma - score_weights(active, F, counts) @ gamma) @ F
+        gamma[0] -= gamma @ means[active] + level
+        spread = Spread(active, gamma, prior, floor, covariates.columns, covariates.levels, scales)
+        return (
+            spread,
+            max(np.exp(level), rows.resolution),
+            _exp(logs - level),
+            _exp(multiplier - median(multiplier)),
+        )
+
+
+def _towards_zero(power: float, variation: float) -> float:
+    """Return the further ridge that multiplies the power by the chance that it is not 0.
+
+    The prior odds are even, and the posterior odds are Savage and Dickey's density ratio.
+    """
+    ridge = _INFORMATION * variation + _POWER_RIDGE
+    exponent = (_POWER_RIDGE * _POWER_PRIOR**2 - ridge * power**2) / _INFORMATION
+    return float(ridge * np.sqrt(ridge / _POWER_RIDGE) * np.exp(exponent))
+
+
+def score_weights(places: Indices, features: Floats, counts: Floats) -> Floats:
+    """Return the matrix A for which each row's score has the weight a = exp(-(A gamma) F).
+
+    That is the power of a curve's fit that is nearest to 1 / v. The user's weights keep their say,
+    whatever their part in v. The log fit must be centred.
+    """
+    power = places == POWER
+    slopes = features @ (power @ features * counts) * (places != WEIGHTS)
+    return np.outer(power, slopes) / (slopes @ power + 1e-9) - np.diag(places == WEIGHTS)
+
+
+def _floor(y: Floats, fitted: Floats, counts: Floats) -> float:
+    """A fit is no longer a size where it is lost in the smallest errors, or has both signs."""
+    misses = np.abs(y - fitted)[y != 0]
+    overlap = min(np.maximum(fitted, 0) @ counts, np.maximum(-fitted, 0) @ counts) / counts.sum()
+    return order_statistic(misses, int(DECILE * len(misses))) + 4 * overlap if len(misses) else 0.0
+
+
+def _james_stein(block: Block, scores: Floats) -> tuple[float, Floats]:
+    """Return the share of a block's estimate that is kept, and the scores less that share."""
+    slopes = block.inverse @ (total := block.features @ scores)
+    statistic = total @ slopes / (scores @ scores / len(scores) + 1e-300)
+    critical = special.chdtri(max(len(total), 1), _LEVEL)
+    kept = float(1 - critical / max(statistic, critical))
+    return kept, scores - kept * slopes @ block.features if kept else scores

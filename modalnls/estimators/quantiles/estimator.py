@@ -1,24 +1,24 @@
-"""Composite quantile regression: a smoothed loss for the search, and its weights."""
+"""Composite quantile regression: the tuning of its smoothed loss, and the levels' weights."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy import optimize, special
 
-from modalnls._typing import Floats, Indices, Mask
+from modalnls._typing import Floats, Indices
+from modalnls.core.check_loss import CompositeLoss
 from modalnls.core.fit import Fit
-from modalnls.core.losses import LossTerms, ResidualLoss
 from modalnls.core.mstep import Shrinkage
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.rows import representative
 from modalnls.core.solver import Solution, is_on_plateau, solve
-from modalnls.estimators.base import Estimator, Stage, Start
-from modalnls.estimators.modal.search import Search
-from modalnls.estimators.modal.spread_choice import choose_spread
+from modalnls.estimators.base import REJECTED, ROUGH, Estimator, Start
+from modalnls.estimators.descent import search_rows
+from modalnls.estimators.modal.estimator import ModalRegression
 from modalnls.estimators.quantiles.vertex import CheckProblem
-from modalnls.estimators.scale import OUTLIER_CUTOFF, robust_scale
+from modalnls.estimators.scale import HUGE, efficient_scale
 
 # Silverman's rule, 0.9 n**(-1/5) standard deviations, as the scale of a logistic kernel.
 _SMOOTHING = 0.5
@@ -28,61 +28,6 @@ _OVERSMOOTHING = 2.0
 _LEAST_WEIGHT = 0.01
 # So many rows can tie on a quantile by chance, in any rounded data.
 _FEW_TIES = 6
-# Beyond this many scales, the loss is nearly a straight line.
-_LINEAR_BEYOND = 1.5
-
-
-@dataclass(frozen=True, eq=False)
-class CompositeLoss(ResidualLoss):
-    """The sum over k of weights[k] * rho_k(r - offsets[k]), convolved with a logistic kernel.
-
-    Attributes
-    ----------
-    shares : ndarray
-        The offsets average to zero under these weights, which makes g the centre of the quantiles.
-    unit : float
-        The factor that brings mean psi' near 1, as in least squares.
-    centre, scale : float
-        The residuals' median and robust standard deviation.
-    """
-
-    quantiles: Floats
-    weights: Floats
-    offsets: Floats
-    shares: Floats
-    smoothing: float
-    unit: float
-    centre: float
-    scale: float
-
-    has_newton = True
-
-    def at(self, residuals: Floats) -> LossTerms:
-        gaps = (residuals[:, None] - self.offsets) * (1 / self.smoothing)
-        tail = np.exp(-np.abs(gaps))
-        near, weights = tail / (1 + tail), self.unit * self.weights
-        step = self.quantiles - (gaps < 0)
-        return LossTerms(
-            (gaps * step + np.log1p(tail)) @ weights * self.smoothing,
-            (step - np.where(gaps < 0, -near, near)) @ weights,
-            1 / np.maximum(np.abs(residuals - self.centre) / (_LINEAR_BEYOND * self.scale), 1),
-            (near * (1 - near)) @ weights / self.smoothing,
-        )
-
-    def influence(self, y: Floats, mean: Floats, precision: Floats) -> LossTerms:
-        """The check loss and its scores, with a kernel estimate of their slope (Powell's)."""
-        residuals = (y - mean) * precision
-        gaps = residuals[:, None] - self.offsets
-        # Rounding must not decide the side of a row that the fit passes through.
-        below = np.where(np.abs(gaps) < 1e-7 * self.scale, 0.5, gaps < 0)
-        rho = (gaps * (self.quantiles - (gaps < 0))) @ self.weights
-        return self.at(residuals)._replace(
-            rho=rho, psi=(self.quantiles - below) @ self.weights * self.unit
-        )
-
-    @property
-    def literal_divisor(self) -> float:
-        return self.unit
 
 
 def composite_loss(fit: Fit) -> CompositeLoss:
@@ -91,11 +36,12 @@ def composite_loss(fit: Fit) -> CompositeLoss:
     return fit.loss
 
 
+@np.errstate(all="ignore")
 def additive_constant(fit: Fit) -> float:
     """Return the sum of the parameters that merely shift g."""
-    few = fit.problem.rows.X[:: len(fit.problem) // 200 + 1]
-    with np.errstate(all="ignore"):
-        jacobian = fit.problem.g.linearize(few, fit.beta, fit.free)[1]
+    jacobian = fit.problem.g.linearize(
+        fit.problem.thinned(search_rows(0)).rows.columns(), fit.beta, fit.free
+    )[1]
     return float(fit.beta[fit.free[(jacobian == 1).all(axis=0)]].sum())
 
 
@@ -128,19 +74,18 @@ class CompositeQuantiles(Estimator):
     weights: tuple[float, ...] | None
     adds_constant: bool = False
 
-    may_exclude = drawn_to_mass_point = True
+    drawn_to_mass_point = True
 
-    def pilot(self, problem: Problem, start: Start, free: Indices, stage: Stage) -> Fit:
-        # The check loss resists outliers in y alone, so the modal search screens the columns.
-        with_spread = partial(choose_spread, factors=None, forced=False)
-        _, kept, anchor = Search.of(problem, start, len(free)).run(free, with_spread)
-        return self._tune(problem, kept, problem.clip(anchor.beta), free, stage.tolerance)
-
-    def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, stage: Stage) -> Fit:
-        return self._tune(fit.problem, fit.kept, beta, free, stage.tolerance)
-
-    def outliers(self, fit: Fit) -> Mask:
-        return np.abs(fit.residuals - composite_loss(fit).centre) > OUTLIER_CUTOFF * fit.scale
+    def pilot(self, problem: Problem, start: Start, free: Indices, tolerance: float) -> Fit:
+        # The check loss resists outliers in y alone, so the modal fit says which rows take part.
+        modal = ModalRegression(spread_rule="constant").pilot(problem, start, free, ROUGH)
+        kept = modal.kept & ((modal.weights > REJECTED) | (modal.leverage_weights == 1))
+        # Where the weights are no precisions, v undoes them, and they count the rows.
+        spread = problem.rows.root_weights / modal.problem.precision
+        problem = problem.with_spread(spread, spread**2 / np.mean(spread**2))
+        return self.retune(
+            replace(modal, problem=problem, kept=kept), start, modal.beta, free, tolerance
+        )
 
     def facts(self, fit: Fit) -> list[tuple[str, float | str]]:
         return [("Quantile:", f"{self.quantiles[0]:g}")] if len(self.quantiles) == 1 else []
@@ -157,36 +102,32 @@ class CompositeQuantiles(Estimator):
             "PenalizedModalNLS or PenalizedNLS."
         )
 
-    def _tune(
-        self, whole: Problem, kept: Mask, beta: Floats, free: Indices, tolerance: float
-    ) -> Fit:
+    def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, tolerance: float) -> Fit:
         """Settle the fit under fixed weights first, so that the optimal ones cannot chase it."""
-        problem = whole.subset(kept)
-        weights = np.array(self.weights or [1.0] * len(self.quantiles))
-        descend = partial(
-            solve, free=free, tolerance=max(tolerance, 1e-6), max_iterations=200, warm=True
-        )
+        problem, weights = fit.used, np.array(self.weights or [1.0] * len(self.quantiles))
+        options: dict[str, Any] = {
+            "tolerance": max(tolerance, 1e-6),
+            "max_iterations": 200,
+            "warm": True,
+        }
         for _ in range(30):
             loss = self._loss(problem, beta, free, weights)
-            solution = descend(Objective(problem, loss), beta)
-            beta = solution.beta
+            beta = (solution := solve(Objective(problem, loss), beta, free, **options)).beta
             if not solution.iterations or not solution.converged:
                 break
         if self.weights is None and len(weights) > 1:
             loss = self._loss(problem, beta, free, None)
-            solution = descend(Objective(problem, loss), beta)
-        return Fit(whole, kept, loss, free, solution, loss.scale)
+            solution = solve(Objective(problem, loss), beta, free, **options)
+        return Fit(fit.problem, fit.kept, loss, free, solution, loss.scale, fit.spread)
 
     def _loss(
         self, problem: Problem, beta: Floats, free: Indices, weights: Floats | None
     ) -> CompositeLoss:
-        quantiles, residuals = (
-            np.array(self.quantiles),
-            np.clip(problem.residuals(beta), -1e150, 1e150),
-        )
-        own, residuals = residuals, representative(residuals, problem.rows.counts)
+        quantiles, most = np.array(self.quantiles), HUGE * problem.rows.resolution
+        own = np.clip(problem.residuals(beta), -most, most)
+        residuals = representative(own, problem.rows.counts)
         centre = float(np.median(residuals))
-        scale = robust_scale(problem.rows, own - centre, len(free))
+        scale = efficient_scale(problem, own - centre, free)
         smoothing = _SMOOTHING * scale * len(problem) ** -0.2
         points = np.quantile(residuals, quantiles)
         smooth = _density(residuals, points, _OVERSMOOTHING * smoothing)
@@ -197,10 +138,16 @@ class CompositeQuantiles(Estimator):
         if np.allclose(quantiles, 1 - quantiles[::-1]):
             # Symmetric errors then put g at their centre, whatever the weights' noise.
             shares = shares + shares[::-1]
-        shares = shares / shares.sum()
-        middle = float(shares @ points)
+        middle = float(np.average(points, weights=shares))
         return CompositeLoss(
-            quantiles, weights, points - middle, shares, smoothing, unit, centre - middle, scale
+            quantiles,
+            weights,
+            points - middle,
+            shares / shares.sum(),
+            smoothing,
+            unit,
+            centre - middle,
+            scale,
         )
 
     def polish(self, fit: Fit, shrinkage: Shrinkage | None = None) -> Fit:
@@ -224,14 +171,10 @@ class CompositeQuantiles(Estimator):
             converged = not is_on_plateau(
                 fit.used, beta, fit.free[(beta[fit.free] != 0) | (shrinkage is None)]
             )
-        if np.ptp(fit.used.precision) > 0:
+        if np.ptp(fit.used.precision) > 0 and len(offsets) > 1:
             # Under weights g's constant cannot take up the offsets' centre, so holding that at zero
             # would displace the levels that count least.
-            offsets = (
-                np.quantile(fit.used.residuals(beta), loss.quantiles)
-                if len(offsets) > 1
-                else offsets
-            )
+            offsets = np.quantile(fit.used.residuals(beta), loss.quantiles)
         loss = replace(loss, offsets=offsets)
-        expansion = Objective(fit.used, loss).expand(beta, fit.free)
-        return replace(fit, loss=loss, solution=Solution(expansion, converged))
+        solution = Solution(fit.used, Objective(fit.used, loss).expand(beta, fit.free), converged)
+        return replace(fit, loss=loss, solution=solution)

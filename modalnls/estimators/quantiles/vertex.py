@@ -59,7 +59,7 @@ class CheckProblem:
     @cached_property
     def _weights(self) -> Floats:
         """The weight of each row at each level."""
-        counts = self.problem.rows.counts
+        counts = self.problem.loss_weights
         return np.outer(np.ones(len(self.problem)) if counts is None else counts, self.weights)
 
     def _loss(self, gaps: Floats) -> Floats:

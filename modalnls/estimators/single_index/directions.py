@@ -13,16 +13,19 @@ import numpy as np
 
 from modalnls._typing import Floats
 from modalnls.core.losses import Modal
+from modalnls.core.rows import BLOCK_CELLS
+from modalnls.estimators.scale import EDGE
 
 # The waves' frequencies are multiples of this, in radians per standard deviation of the index.
 _FREQUENCY, _HARMONICS = 1.1, 5
 # Under noise a squared correlation is exponential with mean 1; only its excess over these counts.
 # Most functions are smooth, so the fast waves must show more.
-_NOISE = np.array([2.0, 2.0, 4.0, 4.0, 4.5])
+_NOISE = np.where(np.arange(_HARMONICS) < 2, 2.0, 4.0)
 _BEAM, _THOROUGH_BEAM, _FINALISTS = 8, 40, 6
-_STEPS = (0.7, 0.5, 0.3, 0.15)
-_SIMILAR = 0.9
-_BANDWIDTH = 2.5
+# Each direction in the beam is moved along every axis, by these steps in turn.
+_STEPS = 0.6 ** (np.arange(4) + 0.5)
+#: Directions that are more correlated than this are the same answer.
+SIMILAR = 0.9
 # How many sparse directions are scored, times the rows.
 _QUICK_WORK, _THOROUGH_WORK = 250_000, 4_000_000
 
@@ -48,7 +51,7 @@ class Scan:
         self.covariance = self.x.T @ self.x / len(x)
         varies = np.ptp(z, axis=0) > 0
         centred = z - z.mean(axis=0) * varies * (not varies.all())
-        products = Modal(_BANDWIDTH).at(residuals).psi[:, None] * centred
+        products = Modal(EDGE).at(residuals).psi[:, None] * centred
         products -= products.mean(axis=0)
         products /= np.sqrt((products**2).sum(axis=0)) + 1e-300
         # Correlated z would repeat the same noise. This whitening keeps each nearest to its own.
@@ -64,12 +67,12 @@ class Scan:
         power = np.empty((len(directions), self.products.shape[1], _HARMONICS))
         # Single precision is plenty for a score, and several times faster.
         x, products = (_FREQUENCY * self.x.T).astype(np.float32), self.products.astype(np.float32)
-        for first in range(0, len(directions), 128):
-            phase = directions[first : first + 128].astype(np.float32) @ x
+        for first in range(0, len(directions), step := BLOCK_CELLS // len(self.x) + 1):
+            phase = directions[first : first + step].astype(np.float32) @ x
             for harmonic in range(_HARMONICS):
                 angle = phase * (harmonic + 1)
                 waves = (np.cos(angle) @ products) ** 2 + (np.sin(angle) @ products) ** 2
-                power[first : first + 128, :, harmonic] = waves
+                power[first : first + step, :, harmonic] = waves
         return np.fmax(power - _NOISE, 0.0)
 
     def candidate(self, direction: Floats) -> Candidate:
@@ -80,12 +83,13 @@ class Scan:
     def best(self, thorough: bool = False) -> list[Candidate]:
         """Return a few distinct directions, the best first."""
         work, width = (_THOROUGH_WORK, _THOROUGH_BEAM) if thorough else (_QUICK_WORK, _BEAM)
-        patterns = _patterns(self.x.shape[1], work / len(self.x))
-        beam = self._leaders(np.vstack([*patterns, *self._moments()]), width)
-        axes = np.eye(self.x.shape[1])
+        size = self.x.shape[1]
+        beam = self._leaders(
+            np.vstack([*_patterns(size, work / len(self.x)), *self._moments()]), width
+        )
+        moves = np.vstack([np.zeros(size), np.eye(size), -np.eye(size)])
         for step in _STEPS:
-            moves = step * np.vstack([np.zeros(len(axes)), axes, -axes])
-            beam = np.vstack([self._leaders(direction + moves, 1) for direction in beam])
+            beam = np.vstack([self._leaders(direction + step * moves, 1) for direction in beam])
         return [self.candidate(direction) for direction in self._leaders(beam, _FINALISTS)]
 
     def _leaders(self, directions: Floats, count: int) -> Floats:
@@ -95,7 +99,7 @@ class Scan:
         while len(leaders) < count and scores.max() >= 0:
             leaders.append(directions[scores.argmax()])
             scores[scores.argmax()] = -1
-            scores[np.abs(directions @ self.covariance @ leaders[-1]) > _SIMILAR] = -1
+            scores[np.abs(directions @ self.covariance @ leaders[-1]) > SIMILAR] = -1
         return np.array(leaders)
 
     def _moments(self) -> Iterator[Floats]:

@@ -14,14 +14,14 @@ from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.solver import LOOSE, solve
 from modalnls.core.terms import Terms
-from modalnls.estimators.base import FINAL, PILOT, ROUGH
+from modalnls.estimators.base import ROUGH
 from modalnls.estimators.descent import search_rows
+from modalnls.estimators.outlyingness import central_rows
 from modalnls.estimators.parameters import ParameterMap
 from modalnls.estimators.procedure import Estimate, Procedure
-from modalnls.estimators.scale import m_scale
-from modalnls.estimators.screen import screen
-from modalnls.estimators.single_index.directions import Candidate, Scan
-from modalnls.estimators.start import least_absolute
+from modalnls.estimators.scale import OUTLIER_CUTOFF, m_scale
+from modalnls.estimators.single_index.directions import SIMILAR, Candidate, Scan
+from modalnls.estimators.start import FEW_STEPS, STEPS, least_absolute
 from modalnls.exceptions import EstimationError
 from modalnls.functions.index import linear, regress
 from modalnls.functions.splines import DEGREE, VaryingCoefficients
@@ -29,15 +29,17 @@ from modalnls.selection.criterion import dispersion, prices
 
 # Knots for the first fit of smooth and of fast-changing functions, and the most that are tried.
 _SMOOTH_KNOTS, _WIGGLY_KNOTS, _MOST_KNOTS = 2, 6, 10
-_ROWS_PER_PARAMETER, _SCAN_ROWS = 3, 2000
+_ROWS_PER_PARAMETER = 3
 # Under noise, one function in thirty scores this much.
 _PROMISING = 4.0
 # Residuals whose scan scores above this, and this share of the rows, still hold structure.
 _LEFTOVER_SCORE, _LEFTOVER_SHARE = 40.0, 0.15
 # The index must beat constant coefficients at this level, which allows for the search.
 _INDEX_LEVEL = 1e-5
-# Directions less correlated than this are different answers; within this criterion, as good.
-_DISTINCT, _TIE = 0.9, 4.0
+# Directions within this criterion are equally good.
+_TIE = 4.0
+# Functions are added, and knots are tried beyond the best, this many times.
+_ROUNDS = 3
 # With fewer rows than this for each column, a wrong direction can leave no trace to doubt it by.
 _ROWS_PER_COLUMN = 8
 
@@ -127,25 +129,23 @@ class IndexProcedure(Procedure):
 
     def run(self) -> Estimate:
         """Search for the direction, fit and select, and search harder if the result is doubtful."""
-        problem, structure, given = self.problem, self.structure, self.options.start_params
+        structure, given = self.structure, self.options.start_params
         columns = len(structure.index_columns) + len(structure.varying_columns)
-        suspects = screen(problem, columns, search_rows(columns), self.start.factor_levels)
-        trusted = problem.subset(~suspects.rows).thinned(2 * search_rows(columns))
-        search = _Search(trusted, structure, self.options.knots)
-        screened, scan = replace(self, start=replace(self.start, suspects=suspects)), search.scan
+        few = self.problem.thinned(2 * search_rows(columns))
+        central = few.subset(central_rows(few.rows.columns(), OUTLIER_CUTOFF))
+        scan = (search := _Search(central, structure, self.options.knots)).scan
         if len(structure.index_columns) == 1:
-            return screened._complete(search.attempt(scan.candidate(np.ones(1))))
+            return self._complete(search.attempt(scan.candidate(np.ones(1))))
         found = scan.best() if given is None else [scan.candidate(given * search.g.deviations)]
         trials = search.attempt_all(found)
-        result = _with_doubts(screened._complete(trials[0]), ~suspects.rows)
-        if given is None and (result.doubts or len(problem) < _ROWS_PER_COLUMN * columns):
-            more = scan.best(thorough=True), _scan_residuals(result.fit, ~suspects.rows)
+        result = _with_doubts(self._complete(trials[0]), central)
+        if given is None and (result.doubts or len(self.problem) < _ROWS_PER_COLUMN * columns):
+            more = scan.best(thorough=True), _scan_residuals(result.fit, central)
             best = min((search.attempt_all(found)[0] for found in more), key=lambda t: t.criterion)
             if best.criterion < trials[0].criterion - _TIE:
                 trials = [best, *trials]
-                result = _with_doubts(screened._complete(best), ~suspects.rows)
-        rivals = [trial for trial in trials[1:] if trial.criterion < trials[0].criterion + _TIE]
-        ambiguous = any(search.differ(trials[0], rival) for rival in rivals)
+                result = _with_doubts(self._complete(best), central)
+        ambiguous = any(search.rivals(trials[0], other) for other in trials[1:])
         return replace(result, doubts=result.doubts + ("ambiguous",) * ambiguous)
 
     def _complete(self, trial: _Trial) -> Estimate:
@@ -159,10 +159,9 @@ class IndexProcedure(Procedure):
                 f"Too few rows: {n} are left for {len(free)} parameters, splines included."
             )
         fit = options.estimator.pilot(replace(self.problem, g=g), start, free, ROUGH)
-        for _ in range(3):
+        for _ in range(_ROUNDS):
             fit = _choose_knots(fit, options.knots)
-            terms = self.structure.terms(spline_of(fit))
-            rest = Procedure(fit.problem, terms, start, options)
+            rest = Procedure(fit.problem, terms := self.terms_of(fit), start, options)
             fit = retune(fit, start, fit.beta, terms.free(terms.within(fit.free)), ROUGH)
             if (size := len(fit.free)) == terms.size:
                 break
@@ -170,14 +169,13 @@ class IndexProcedure(Procedure):
             fit = rest.grown(fit, prices(criterion, n, terms))
             if len(fit.free) == size:
                 break
-        stage = FINAL if options.penalty is None or not len(terms) else PILOT
-        fit = retune(fit, start, fit.beta, fit.free, stage)
+        fit = retune(fit, start, fit.beta, fit.free, rest.tolerance)
         stay = rest.untested(fit) & terms.within(fit.free)
         return replace(rest.exempting(stay).select(fit), untested=terms.named(stay))
 
 
 class _Search:
-    """Rough robust fits from candidate directions, on the rows that are not suspect."""
+    """Rough robust fits from candidate directions, on the rows that are central in X."""
 
     def __init__(self, problem: Problem, structure: Structure, knots: int | None) -> None:
         self.knots = knots
@@ -195,13 +193,13 @@ class _Search:
             np.arange(2.0),
         )
         flat, every = _linear_in(z, problem), np.arange(z.shape[1])
-        slopes = least_absolute(flat, linear.guesses(z, problem.rows.y)[0], every, 8)
+        slopes = least_absolute(flat, linear.guesses(z, problem.rows.y)[0], every).beta
         residuals = flat.residuals(slopes)
-        scale = m_scale(flat.rows, residuals, len(every))
+        scale = m_scale(flat, residuals, every)
         self.scan = Scan(self.g.standardized(self.X), z, residuals / scale)
         errors = scale * np.sqrt(invert(flat.gram(slopes, every, np.ones(len(z)))).diagonal())
         # On the scan's scale, so that a large constant coefficient is in the model from the start.
-        self.constant_scores = np.maximum((slopes / errors) ** 2 / 3 - 3, 0)
+        self.constant_scores = np.maximum((slopes / errors) ** 2 / 3 - _PROMISING, 0)
 
     def attempt_all(self, candidates: list[Candidate]) -> list[_Trial]:
         """Fit the candidates that could compete with the first, and return the best first."""
@@ -214,21 +212,26 @@ class _Search:
         if knots is None:
             knots = _WIGGLY_KNOTS if candidate.wiggly and n >= 100 else _SMOOTH_KNOTS
         g, theta = self.g.aimed(self.X, candidate.direction, knots)
-        variables = (candidate.direction != 0) | (n >= 8 * len(candidate.direction))
+        variables = (candidate.direction != 0) | (n >= _ROWS_PER_COLUMN * len(candidate.direction))
         room = (n // _ROWS_PER_PARAMETER - int(variables.sum())) // g.width
         functions = self._promising(candidate.scores + self.constant_scores, variables[:0], room)
-        for _ in range(3):
+        for _ in range(_ROUNDS):
             problem = replace(self.problem, g=g)
-            theta = least_absolute(problem, theta, g.positions(variables & False, functions), 3)
-            theta = least_absolute(problem, theta, g.positions(variables, functions), 8)
+            theta = least_absolute(
+                problem, theta, g.positions(variables & False, functions), FEW_STEPS
+            ).beta
+            theta = least_absolute(problem, theta, g.positions(variables, functions)).beta
             g, theta = g.rebuilt(self.X, theta, knots)
             problem, free = replace(self.problem, g=g), g.positions(variables, functions)
-            scale = m_scale(problem.rows, problem.residuals(theta), len(free))
+            scale = m_scale(problem, problem.residuals(theta), free)
             theta = solve(
-                Objective(problem, Modal(1.5 * scale)), theta, free, tolerance=0.5, max_iterations=8
+                Objective(problem, Modal(1.5 * scale)),
+                theta,
+                free,
+                tolerance=0.5,
+                max_iterations=STEPS,
             ).beta
-            residuals = problem.residuals(theta)
-            scale = m_scale(problem.rows, residuals, len(free))
+            scale = m_scale(problem, residuals := problem.residuals(theta), free)
             left = Scan(self.scan.x, self.X[:, g.varying_columns], residuals / scale)
             before, functions = (
                 functions,
@@ -252,25 +255,32 @@ class _Search:
                 support = wider
         return marked(terms.free(support), terms.size)
 
-    def differ(self, first: _Trial, second: _Trial) -> bool:
-        indexes = [trial.g.index(self.X, trial.theta) for trial in (first, second)]
-        return bool(abs(np.asarray(np.corrcoef(indexes))[0, 1]) < _DISTINCT)
+    def rivals(self, best: _Trial, other: _Trial) -> bool:
+        """Say whether another trial is as good as the best, with a different direction."""
+        indexes = [trial.g.index(self.X, trial.theta) for trial in (best, other)]
+        return bool(
+            other.criterion < best.criterion + _TIE and np.abs(np.corrcoef(indexes)).min() < SIMILAR
+        )
 
 
 def with_knots(fit: Fit, knots: int, tolerance: float = LOOSE) -> Fit:
     """Refit the same terms, under the same loss, with knots at the current index's quantiles."""
     before = spline_of(fit)
-    g, theta = before.rebuilt(fit.used.rows.columns(), fit.beta, knots)
+    # Rows far out in the columns would stretch the last piece of each spline.
+    ordinary = fit.kept & (fit.leverage_weights >= np.median(fit.leverage_weights))
+    g, theta = before.rebuilt(fit.problem.rows.columns()[ordinary], fit.beta, knots)
     fit, free = (
         replace(fit, problem=replace(fit.problem, g=g)),
         g.positions(*before.masks(fit.free)),
     )
-    return fit.solved(theta, free, tolerance=tolerance, max_iterations=50, warm=True)
+    return fit.solved(theta, free, tolerance=tolerance, max_iterations=STEPS**2, warm=True)
 
 
 def _linear_in(z: Floats, problem: Problem) -> Problem:
     """Return the same rows with constant coefficients on the columns z."""
-    return Problem(linear, replace(problem.rows, X=z, positions=None), None, problem.spread)
+    return Problem(
+        linear, replace(problem.rows, X=z, positions=None), None, problem.spread, problem.multiplier
+    )
 
 
 def _choose_knots(fit: Fit, given: int | None) -> Fit:
@@ -281,24 +291,27 @@ def _choose_knots(fit: Fit, given: int | None) -> Fit:
     most = int(np.clip(n // _ROWS_PER_PARAMETER // max(functions, 1) - DEGREE - 1, 1, _MOST_KNOTS))
     tried: list[tuple[float, Fit]] = []
     for knots in range(1, most + 1):
-        trial = with_knots(fit, knots, 0.2)
+        trial = with_knots(fit, knots, 2 * ROUGH)
         tried.append((2 * trial.solution.loss / pooled + np.log(n) * len(trial.free), trial))
         # A symmetric function gains from every second knot only, so two misses prove nothing.
         if (
-            len(tried) - int(np.argmin([value for value, _ in tried])) > 3
+            len(tried) - int(np.argmin([value for value, _ in tried])) > _ROUNDS
             and knots >= len(g.breaks) - 2
         ):
             break
     return min(tried, key=lambda pair: pair[0])[1]
 
 
-def _scan_residuals(fit: Fit, trusted: Mask) -> list[Candidate]:
-    g, few = spline_of(fit), fit.problem.subset(trusted).thinned(_SCAN_ROWS)
-    X, residuals = few.rows.columns(), few.residuals(fit.beta) / max(fit.scale, few.rows.resolution)
+def _scan_residuals(fit: Fit, central: Problem) -> list[Candidate]:
+    g, rows = spline_of(fit), central.rows
+    X = rows.columns()
+    fitted = g.value(X, fit.beta)
+    spread = 1.0 if fit.spread is None else fit.spread.relative(X, fitted, rows.root_weights)
+    residuals = central.around(fitted) / spread / max(fit.scale, rows.resolution)
     return Scan(g.standardized(X), X[:, g.varying_columns], residuals).best()
 
 
-def _with_doubts(estimate: Estimate, trusted: Mask) -> Estimate:
+def _with_doubts(estimate: Estimate, central: Problem) -> Estimate:
     """Compare with constant coefficients, and look for structure along other directions."""
     fit, g = estimate.fit, spline_of(estimate.fit)
     functions, used = g.masks(fit.free)[1], fit.used
@@ -310,7 +323,7 @@ def _with_doubts(estimate: Estimate, trusted: Mask) -> Estimate:
     gain = 2 * (flat.loss - fit.terms.rho.sum()) / dispersion(fit)
     # Searching the directions fits more noise than as many linear parameters would.
     df = 3 * g.first + int(functions.sum()) * (g.width - 1)
-    score = 0.0 if fit.scale <= used.rows.resolution else _scan_residuals(fit, trusted)[0].score
-    leftover = score > max(_LEFTOVER_SCORE, _LEFTOVER_SHARE * min(len(used), _SCAN_ROWS))
+    score = 0.0 if fit.scale <= used.rows.resolution else _scan_residuals(fit, central)[0].score
+    leftover = score > max(_LEFTOVER_SCORE, _LEFTOVER_SHARE * len(central))
     doubts = {"no index": gain < special.chdtri(df, _INDEX_LEVEL), "leftover": leftover}
     return replace(estimate, doubts=tuple(doubt for doubt, holds in doubts.items() if holds))

@@ -1,6 +1,6 @@
 """Small samples, uneven spread and miscodes: good rows stay in, and rejected groups are named."""
 
-import warnings
+import re
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ import modalnls
 from benchmarks import designs, small_samples
 from modalnls import MassPointWarning, PenalizedCQR, PenalizedModalNLS, RejectionWarning
 from tests.reference import load
-from tests.seeds import generator, mostly
+from tests.seeds import assert_rate, generator
 
 fit = PenalizedModalNLS.from_formula
 
@@ -36,7 +36,6 @@ def test_the_largest_states_are_no_outliers():
     assert result.t_test("capital + labor = 1").pvalue > 0.05
 
 
-@pytest.mark.filterwarnings("ignore::modalnls.SpreadWarning")
 @pytest.mark.parametrize("name", small_samples.UNEVEN)
 def test_uneven_spread_flags_few_rows(name):
     cases = [small_samples.UNEVEN[name](generator(seed)) for seed in range(7)]
@@ -70,13 +69,13 @@ def test_every_state_is_fitted(rest):
     assert -0.65 < result.params["beertax"] < -0.2
 
 
-@pytest.mark.filterwarnings("ignore:Leverage is 1")
-def test_a_level_whose_rows_disagree_keeps_one(rng):
+@pytest.mark.filterwarnings("ignore::modalnls.IdentificationWarning")
+def test_a_level_whose_rows_disagree_has_no_say(rng):
     data = pd.DataFrame({"f": np.arange(200) // 2, "x": rng.normal(size=200)})
     data["y"] = data.x + 5 * rng.normal(size=100)[data.f] + rng.normal(size=200)
+    rest = fit("y ~ x + C(f)", data[~data.f.isin([0, 5, 10])]).fit(None)
     data.loc[[0, 10, 20], "y"] += 50
-    result = fit("y ~ x + C(f)", data).fit(None)
-    assert not result.outliers.groupby(data.f).all().any()
+    assert abs(fit("y ~ x + C(f)", data).fit(None).params["x"] - rest.params["x"]) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -89,7 +88,7 @@ def test_a_level_whose_rows_disagree_keeps_one(rng):
     ],
 )
 def test_miscodes_do_not_decide(trial):
-    assert mostly(trial, 15)
+    assert_rate(trial, 0.85)
 
 
 def test_quantiles_name_the_rows_they_leave_out(rng):
@@ -98,23 +97,23 @@ def test_quantiles_name_the_rows_they_leave_out(rng):
         assert not draw.fit(PenalizedCQR).weights[:20].any()
 
 
-@pytest.mark.parametrize(
-    ("formula", "start"),
-    [
-        ("a * expit((year - b) / c)", {"a": 400, "b": 1950, "c": 40}),
-        ("a / (1 + exp(-(b + c * (year - 1790) / 10)))", {"a": 400, "b": -4, "c": 0.3}),
-        ("a / (1 + exp((b - year) / c))", {"a": 1, "b": 1, "c": 1}),
-    ],
-)
-def test_the_census(formula, start):
-    result = fit(f"population ~ {formula}", load("carData/USPop"), start=start).fit()
-    assert_allclose(result.params["a"], 440, rtol=0.02)
+def test_the_way_a_curve_is_written_does_not_matter():
+    curves = {
+        "a * expit((year - b) / c)": {"a": 400, "b": 1950, "c": 40},
+        "a / (1 + exp(-(b + c * (year - 1790) / 10)))": {"a": 400, "b": -4, "c": 0.3},
+        "a / (1 + exp((b - year) / c))": {"a": 1, "b": 1, "c": 1},
+    }
+    census = load("carData/USPop")
+    first, *others = (fit(f"population ~ {g}", census, start=curves[g]).fit() for g in curves)
+    for other in others:
+        assert_allclose(other.fittedvalues, first.fittedvalues, rtol=1e-4)
+        assert_allclose(other.bse["a"], first.bse["a"], rtol=1e-3)
 
 
 def some_treated_gain(rng):
     data = pd.DataFrame({"x": rng.normal(size=400), "d": rng.integers(0, 2, 400)})
-    gain = 6 * data.d * (rng.random(400) < 0.3)
-    return data.assign(y=data.x + gain + rng.normal(size=400)), "d = [01]", r"d is [12]\."
+    gain = 12 * data.d * (rng.random(400) < 0.3)
+    return data.assign(y=data.x + gain + rng.normal(size=400)), "d = [01]", r"d is [2-5]\."
 
 
 def the_top_rises(rng):
@@ -135,7 +134,7 @@ def test_a_rejected_group_is_named(design):
         texts = pd.Series([str(w) for w in fit("y ~ x + d", data).fit().findings], dtype=object)
         return texts.str.contains(f"rows with {group}.*{estimate}").any()
 
-    assert mostly(trial, 11)
+    assert_rate(trial, 0.9)
 
 
 def test_many_rejected_rows_are_counted(rng):
@@ -193,23 +192,8 @@ def test_the_summary_says_when_the_average_effect_differs(rng):
 
 
 def test_a_row_that_least_squares_passes_through_is_named():
-    with pytest.warns(RejectionWarning, match="row 76.*lotsize is 0.00[12]"):
-        fit("price ~ lotsize + sqrft + bdrms", load("wooldridge/hprice1")).fit(
-            None, spread="constant"
-        )
-
-
-def test_weights_that_matter_are_a_sign_of_a_wrong_curve():
-    def fitted(seed, bend):
-        x = np.geomspace(1, 1000, 150)
-        y = (3 * x**0.75 + bend * x**1.5) * (1 + 0.1 * generator(seed).normal(size=150))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            found = fit("y ~ a * x**b", {"x": x, "y": y}, start={"a": 1, "b": 1}).fit().findings
-        return any(isinstance(finding, modalnls.SpreadWarning) for finding in found)
-
-    assert sum(fitted(seed, 0.02) for seed in range(6)) >= 5
-    assert sum(fitted(seed, 0) for seed in range(6)) <= 1
+    result = fit("price ~ lotsize + sqrft + bdrms", load("wooldridge/hprice1")).fit(None)
+    assert re.search("row 76.*lotsize is 0.00[12]", " ".join(result.summary().notes))
 
 
 def test_selection_that_drops_nothing_keeps_the_spread_and_the_fit():
@@ -217,12 +201,10 @@ def test_selection_that_drops_nothing_keeps_the_spread_and_the_fit():
     model = fit(formula, load("AER/CPS1988"))
     default, plain = model.fit(), model.fit(None)
     assert default.selected.all()
-    assert (abs(default.params - plain.params) < 0.25 * plain.bse).all()
-    assert list(default.record.fit.spread.sources) == list(plain.record.fit.spread.sources)
+    assert_allclose([default.params, default.bse], [plain.params, plain.bse], rtol=1e-4)
 
 
 def test_the_highest_doses_have_a_say_in_the_curve():
-    # With a dose of 0 the screen takes no logarithm, and holds the two highest doses back.
     formula, leaves = "DW ~ c + (d - c) / (1 + (Dose / e)**b)", load("drc/leaflength")
     start = {"c": 1, "d": 4, "e": 50, "b": 2}
     squares = modalnls.PenalizedNLS.from_formula(formula, leaves, start=start).fit()

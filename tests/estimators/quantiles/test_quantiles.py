@@ -9,7 +9,7 @@ from modalnls import PenalizedCQR, expmodel, load, shifted_expmodel
 from modalnls.estimators.quantiles.estimator import optimal_weights
 from tests.reference import build, cases
 from tests.samples import near
-from tests.seeds import generator, mostly
+from tests.seeds import assert_rate, generator
 
 
 @cases("quantile", "composite_quantile")
@@ -83,8 +83,8 @@ def test_errors_reach_their_known_limit():
         result = PenalizedCQR(draw.y, designs.with_constant(draw.X)).fit(None, quantiles=0.25)
         return near(result.bse, quartile, rtol=0.06)
 
-    assert mostly(composite)
-    assert mostly(single, 15)
+    assert_rate(composite)
+    assert_rate(single, 0.85)
 
 
 def test_optimal_weights_for_known_densities():
@@ -108,7 +108,7 @@ def test_selection(options):
         same = near(result.refit().tvalues, result.tvalues[result.selected], rtol=1e-6)
         return same and result.selected[3:].sum() <= 1
 
-    assert mostly(trial, 9 if "criterion" in options else 7)
+    assert_rate(trial, 0.9)
 
 
 def test_the_default_is_the_oracles_fit():
@@ -117,7 +117,7 @@ def test_the_default_is_the_oracles_fit():
         oracle = draw.oracle().fit(PenalizedCQR, penalty=None)
         return near(draw.fit(PenalizedCQR).params, designs.sparse(12, *oracle.params), rtol=1e-4)
 
-    assert mostly(trial, 15)
+    assert_rate(trial, 0.85)
 
 
 def test_the_intercepts_replace_a_constant():

@@ -14,7 +14,7 @@ from benchmarks.single_index import GRID, angle, draw
 from modalnls import ExtrapolationWarning, IdentificationWarning, PenalizedSIVC, load
 from tests.functions.test_derivatives import assert_exact_jacobian
 from tests.samples import near
-from tests.seeds import generator, mostly
+from tests.seeds import assert_rate, generator
 
 matplotlib.use("agg")
 
@@ -49,7 +49,7 @@ def test_the_design_is_recovered(case):
             and near(result.coefficient_functions(GRID[5:-5]), truth[5:-5], 0.4)
         )
 
-    assert mostly(trial, 7)
+    assert_rate(trial, 0.8 if case == "leverage" else 0.95)
 
 
 def test_derivatives(data, result):
@@ -103,7 +103,7 @@ def test_bands_cover_the_functions():
         assert not lower[:, ~result.selected_functions].any()
         return ((lower <= truth) & (truth <= upper))[:, :3].mean() > 0.85
 
-    assert mostly(trial, 11)
+    assert_rate(trial, 0.9)
 
 
 def test_errors_agree_with_the_bootstrap(data):

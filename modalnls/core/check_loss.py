@@ -1,0 +1,64 @@
+"""The check loss at several quantiles, smoothed so that the solver can descend it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from modalnls._typing import Floats
+from modalnls.core.losses import LossTerms, ResidualLoss
+
+# Beyond this many scales, the loss is nearly a straight line.
+_LINEAR_BEYOND = 1.5
+
+
+@dataclass(frozen=True, eq=False)
+class CompositeLoss(ResidualLoss):
+    """The sum over k of weights[k] * rho_k(r - offsets[k]), convolved with a logistic kernel.
+
+    Attributes
+    ----------
+    shares : ndarray
+        The offsets average to zero under these weights, which makes g the centre of the quantiles.
+    unit : float
+        The factor that brings mean psi' near 1, as in least squares.
+    centre, scale : float
+        The residuals' median and robust standard deviation.
+    """
+
+    quantiles: Floats
+    weights: Floats
+    offsets: Floats
+    shares: Floats
+    smoothing: float
+    unit: float
+    centre: float
+    scale: float
+
+    has_newton = True
+
+    def at(self, residuals: Floats) -> LossTerms:
+        gaps = (residuals[:, None] - self.offsets) * (1 / self.smoothing)
+        tail = np.exp(-np.abs(gaps))
+        near, weights = tail / (1 + tail), self.unit * self.weights
+        step = self.quantiles - (gaps < 0)
+        return LossTerms(
+            (gaps * step + np.log1p(tail)) @ weights * self.smoothing,
+            (step - np.where(gaps < 0, -near, near)) @ weights,
+            1 / np.maximum(np.abs(residuals - self.centre) / (_LINEAR_BEYOND * self.scale), 1),
+            (near * (1 - near)) @ weights / self.smoothing,
+        )
+
+    def influence(self, y: Floats, mean: Floats, precision: Floats) -> LossTerms:
+        """The check loss and its scores, with a kernel estimate of their slope (Powell's)."""
+        residuals = (y - mean) * precision
+        gaps = residuals[:, None] - self.offsets
+        # Rounding must not decide the side of a row that the fit passes through.
+        below = np.where(np.abs(gaps) < 1e-7 * self.scale, 0.5, gaps < 0)
+        rho = (gaps * (self.quantiles - (gaps < 0))) @ self.weights
+        return self.at(residuals)._replace(
+            rho=rho, psi=(self.quantiles - below) @ self.weights * self.unit
+        )
+
+    @property
+    def literal_divisor(self) -> float:
+        return self.unit

@@ -1,0 +1,65 @@
+"""The deviances of the Poisson, gamma and binomial families."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from modalnls._typing import Floats
+from modalnls.core.losses import Loss, LossTerms
+
+FAMILIES = ("poisson", "gamma", "binomial")
+# A mean on its way to an end of its range is held this far inside it.
+_LEAST, _MOST = 1e-100, 1 - 1e-15
+
+
+@dataclass(frozen=True)
+class Deviance(Loss):
+    """Half a family's deviance. It is also the spread that the family's variance function gives."""
+
+    family: str
+
+    counts_parameters = has_variance = True
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The range of the response."""
+        return 0.0, 1.0 if self.family == "binomial" else np.inf
+
+    def _inside(self, mean: Floats) -> Floats:
+        return np.clip(mean, _LEAST, _MOST if self.family == "binomial" else 1 / _LEAST)
+
+    def variance(self, mean: Floats) -> Floats:
+        """Return V, to which the response's variance is proportional."""
+        mean = self._inside(mean)
+        return (
+            mean
+            if self.family == "poisson"
+            else mean * (mean if self.family == "gamma" else 1 - mean)
+        )
+
+    def terms(self, y: Floats, mean: Floats, precision: Floats) -> LossTerms:
+        inside, (low, high) = self._inside(mean), self.limits
+        if self.family == "gamma":
+            rho = y / inside - 1 - np.log(np.where(y > 0, y, 1.0) / inside)
+        else:
+            rho = special.kl_div(y, inside)
+            rho = rho + special.kl_div(1 - y, 1 - inside) if self.family == "binomial" else rho
+        weight = 1 / self.variance(mean)
+        rho = np.where((mean >= low) & (mean <= high) & (mean < np.inf), rho * precision**2, np.inf)
+        return LossTerms(rho, (y - inside) * precision * weight, weight, weight)
+
+    def relative(self, X: Floats, fitted: Floats, root_weights: Floats) -> Floats:
+        """Return the root of V."""
+        return np.sqrt(self.variance(fitted))
+
+    def follows(self, names: Sequence[str]) -> list[str]:
+        """The spread follows the fitted value alone."""
+        return ["the fitted value"]
+
+    def log_slope(self, fitted: Floats) -> Floats:
+        """Return the derivative of its logarithm by the fitted value."""
+        mean = self._inside(fitted)
+        slope = {"poisson": 1 + 0 * mean, "gamma": 2 * mean}.get(self.family, 1 - 2 * mean)
+        return np.asarray(0.5 * slope / self.variance(mean))

@@ -1,0 +1,53 @@
+"""Which rows lie far from a fit."""
+
+import math
+
+import numpy as np
+
+from modalnls._typing import Mask
+from modalnls.core.algebra import order_statistic
+from modalnls.core.check_loss import CompositeLoss
+from modalnls.core.fit import Fit
+from modalnls.estimators.base import Estimator
+from modalnls.estimators.least_squares import LeastSquares
+from modalnls.estimators.scale import MAD_TO_SD, OUTLIER_CUTOFF, residual_sizes
+
+# With no outliers about, a residual of this many scales is as likely one as not. The odds on it
+# double once they make up this share of the rows.
+_EVEN_ODDS, _DOUBLING_SHARE = 3.3, 0.06
+# The share of outliers is estimated as if this many further rows were known to be good.
+_PRIOR_ROWS = 15
+# The squares of standard normal values; their probabilities, also times them; and their odds.
+_NORMAL_SQUARES = ((np.arange(24) + 0.5) / 4) ** 2
+_NORMAL_MOMENTS = np.exp(-0.5 * _NORMAL_SQUARES) * _NORMAL_SQUARES ** np.array([[0], [1]])
+_NORMAL_ODDS = np.exp(0.5 * (_NORMAL_SQUARES - _EVEN_ODDS**2))
+
+
+def outliers(fit: Fit, estimator: Estimator) -> Mask:
+    """Mark the rows beyond `OUTLIER_CUTOFF` robust scales."""
+    centre = fit.loss.centre if isinstance(fit.loss, CompositeLoss) else 0.0
+    scale = _mixture_scale(fit) if isinstance(estimator, LeastSquares) else fit.scale
+    return np.abs(fit.residuals - centre) > OUTLIER_CUTOFF * scale
+
+
+def _mixture_scale(fit: Fit) -> float:
+    """The scale of the normal part in a mixture with outliers. Saved fits depend on this rule."""
+    rows, size = fit.problem.rows, len(fit.free) + fit.problem.g.absorbed_df
+    sizes = residual_sizes(rows, fit.residuals) / np.sqrt(max(1 - size / len(rows), 0.01))
+    middle = order_statistic(sizes, min((len(sizes) + size) // 2, len(sizes) - 1))
+    # However the rest are spread, half the rows are never outliers.
+    floor = max(middle / 2, rows.resolution)
+    scale = max(MAD_TO_SD * middle, floor)
+    for _ in range(100):
+        squares = np.minimum((sizes * (1 / scale)) ** 2, 200.0)
+        odds = np.exp(0.5 * (squares - _EVEN_ODDS**2))
+        factor = 1 + odds.dot(1.0 / (1.0 + odds)) / (len(odds) + _PRIOR_ROWS) / _DOUBLING_SHARE
+        good = 1.0 / (1.0 + factor * odds)
+        mass, second = _NORMAL_MOMENTS.dot(1.0 / (1.0 + factor * _NORMAL_ODDS)).tolist()
+        scores = good * (squares - second / mass)
+        slope = squares.dot(2.0 * good - (1.0 - good) * scores)
+        step = float(scores.sum() / max(slope, 0.7 * good.sum(), 1e-300))
+        scale *= math.exp(min(max(step, -1.0), 0.3))
+        if scale <= floor or abs(step) < 1e-9:
+            break
+    return max(scale, floor)
