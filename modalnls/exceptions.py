@@ -43,11 +43,11 @@ class RejectedGroupWarning(RejectionWarning, IdentificationWarning):
 
 
 class LeverageWarning(RejectionWarning):
-    """In a fit that was saved in format 2: it follows a separate group of rows."""
+    """Only in a fit saved by 0.2.0: it follows a separate group of rows."""
 
 
 class SpreadWarning(ModalNLSWarning):
-    """In a fit that was saved in format 2: its estimates depend on the spread's weights."""
+    """Only in a fit saved by 0.2.0: its estimates depend on the spread's weights."""
 
 
 class WeakInstrumentWarning(IdentificationWarning):
