@@ -95,7 +95,7 @@ class Fit:
     def leverage_within(self, tolerance: float) -> Floats | float:
         """Return the leverages, or their mean if that changes a mean square by less than this."""
         mean = min((len(self.free) + self.problem.g.absorbed_df) / len(self.kept), 1.0)
-        return self.leverage if mean > tolerance * len(self.kept) ** 0.5 else mean
+        return self.leverage if mean > min(tolerance * len(self.kept) ** 0.5, 0.01) else mean
 
     def prediction_variance(self) -> Floats:
         """Return the variance that the parameters give each fitted value, over the error's."""
