@@ -1,8 +1,8 @@
 """The one discrete choice: whether rows that a gap separates from the rest are set aside.
 
-The system is solved on all rows, from least absolute error. That fit stands unless it hides a group
-of rows that the reweighted S-estimate rejects, a gap separates that group from the other rows, and
-the system fits those others far better without it.
+The system is solved on all rows, from least absolute error. The reweighted S-estimate may reject a
+group of rows that this fit hides. The system is then solved without them, and that fit is taken if
+a gap separates the group from the other rows, and it fits those others far better.
 """
 
 from dataclasses import replace
@@ -11,26 +11,28 @@ import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats, Indices, Mask
-from modalnls.core.algebra import median, order_statistic
+from modalnls.core.algebra import order_statistic
 from modalnls.core.losses import SmoothAbsolute
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.solver import Solution, solve
 from modalnls.estimators.base import PILOT, ROUGH, Start
 from modalnls.estimators.descent import subsample
-from modalnls.estimators.modal.covariates import DECILE, Covariates
+from modalnls.estimators.modal.covariates import Covariates
 from modalnls.estimators.modal.system import ModalFit, first_fit, solve_system
 from modalnls.estimators.scale import EDGE, HUGE, OUTLIER_CUTOFF, mad_scale, truncated_deviation
 from modalnls.estimators.start import FAINT, absolute_start, least_absolute, s_estimate
 
-# In residuals, a gap is this many times as wide as the group beyond it; in X, as wide.
-_RESIDUAL_GAP = 1.4
+# A gap is so many of the group's standard deviations, in logarithms: to be tried, and to count.
+_TRIED, _GAP = 3.0, 4.0
+# A lone row's logarithm is taken to have this standard deviation.
+_LONE_ROW = 0.2
 # A prediction's own error widens the edge by at most this factor.
 _WIDEST = 3.0
 # The other rows must prefer the rival at this level. It is also the share of them beyond X's edge.
 _LEVEL = 0.01
 # Few rows can fit closely by chance, so their variance is pooled with so many of the other fit's.
-_PRIOR_ROWS = 2
+_POOLED_ROWS = 2
 # A larger group that lies apart in X is a part of the design.
 _MOST_APART = 0.4
 
@@ -51,12 +53,10 @@ def robust_fit(problem: Problem, start: Start, free: Indices, rule: str) -> Moda
     whole = solve_system(first_fit(base, free, covariates, rule), ROUGH)
     df = max(len(problem) / 2 - len(free) - problem.g.absorbed_df / 2, 0)
     rival, scale = _reweighted(rival, _pooled(scale, whole.scale, df), problem, free)
-    aside = _hidden_group(whole, rival, scale)
-    # The rival is solved only if its start already suits the other rows better.
-    if not (
-        aside.any()
-        and _gain(rival.fitted, whole, whole.scale / whole.problem.precision, ~aside) > 0
-    ):
+    # The rival has no spread of its own yet, so it is tried with a constant one and the other's.
+    aside = _hidden_group(whole, rival.fitted, scale / problem.precision, _TRIED)
+    aside |= _hidden_group(whole, rival.fitted, scale / whole.problem.precision, _TRIED)
+    if not aside.any():
         return whole
     found = solve_system(first_fit(rival, free, covariates, rule, ~aside), PILOT)
     return _preferred(found, solve_system(whole, PILOT))
@@ -84,65 +84,55 @@ def _reweighted(
     return fit, max(deviation, problem.rows.resolution)
 
 
-def _hidden_group(whole: ModalFit, rival: Solution, scale: float) -> Mask:
-    """Mark the rows beyond a gap that the rival rejects, and the fit to all rows half hides."""
-    problem = rival.problem
-    z = np.fmin(np.abs(problem.around(rival.fitted)) / scale, HUGE)
-    own, rejected = np.abs(problem.around(whole.fitted)), z > OUTLIER_CUTOFF
+def _hidden_group(whole: ModalFit, fitted: Floats, deviations: Floats, gap: float) -> Mask:
+    """Mark the rows beyond a gap that these values reject, and the fit to all rows half hides."""
+    rows = whole.problem.rows
+    z = np.fmin(np.abs(rows.y - fitted) / deviations, HUGE) + 1e-9
+    # A response that many rows share is a part of the distribution.
+    rejected = (z > OUTLIER_CUTOFF) & (rows.untied > 0.5)
     # A row is far out in X, in the direction that matters, as far as the two fits differ there.
-    moves = np.fmin(np.abs(whole.fitted - rival.fitted) * problem.precision / scale, HUGE) + 1e-9
-    moves /= order_statistic(
-        inner := moves[z <= max(z.min(), EDGE)], int((1 - _LEVEL) * (len(inner) - 1))
-    )
-    aside = _beyond_gap(moves, rejected & (own / scale < z / 2), 1.0)
+    moves = np.fmin(np.abs(whole.fitted - fitted) / deviations, HUGE) + 1e-9
+    inner = moves[z <= max(z.min(), EDGE)]
+    moves /= order_statistic(inner, int((1 - _LEVEL) * (len(inner) - 1)))
+    aside = _beyond_gap(moves, rejected & (np.abs(rows.y - whole.fitted) < deviations * z / 2), gap)
     aside &= aside.mean() < _MOST_APART
-    hidden = own / whole.scale < z / 2
-    for sizes in (z, z * whole.problem.precision / problem.precision):
-        aside |= hidden & _beyond_gap(sizes / EDGE, hidden & rejected, _RESIDUAL_GAP)
-    # Rows that both fits reject go with them, if the gap is before those too.
-    aside |= (aside & (apart := _beyond_gap(z / EDGE, rejected, _RESIDUAL_GAP))).any() & apart
+    hidden = np.abs(whole.residuals) < whole.scale * z / 2
+    aside |= hidden & _beyond_gap(z / EDGE, hidden & rejected, gap)
     return np.asarray(aside & (aside.mean() < 0.5))
 
 
-def _beyond_gap(sizes: Floats, group: Mask, ratio: float) -> Mask:
-    """Mark the rows past the gap, if any, between the size 1 and the sizes of a group.
+def _beyond_gap(sizes: Floats, group: Mask, gap: float) -> Mask:
+    """Mark the rows past a third of the group's mean log size, if that is `gap` deviations from 0.
 
-    In logarithms, the gap runs to the group's lower decile, and must be `ratio` times the distance
-    between its deciles. A small group needs a margin. Among four or more, the least size does not
-    count if it is under half their median.
+    The group's own rows that fall short of that cut are strays, and do not count.
     """
-    if not group.any():
-        return group
-    logs = np.sort(np.log(sizes[group]))
-    stray = len(logs) >= 4 and logs[0] < median(logs) - np.log(2)
-    low, high = np.quantile(logs[int(stray) :], [DECILE, 1 - DECILE])
-    return np.asarray(
-        (sizes > np.exp(low / 3)) & (low - 0.5 / len(logs) ** 0.5 > ratio * (high - low))
-    )
+    if not (logs := np.log(sizes[group])).sum() > 0:
+        return np.zeros(len(sizes), dtype=bool)
+    cut = logs.mean() / 3
+    logs = logs[logs > cut]
+    deviation = np.sqrt((len(logs) * logs.var() + _LONE_ROW**2) / max(len(logs) - 1, 1))
+    return np.asarray((sizes > np.exp(cut)) & (logs.mean() > gap * deviation))
 
 
 def _pooled(own: float, other: float, df: float) -> float:
     """Pool a standard deviation that has `df` degrees of freedom with the other fit's."""
-    return float(np.sqrt((df * own**2 + _PRIOR_ROWS * other**2) / (df + _PRIOR_ROWS)))
-
-
-def _gain(fitted: Floats, whole: ModalFit, deviations: Floats, kept: Mask) -> float:
-    """Return the fall in the kept rows' truncated squares, from `whole` to these values."""
-    rows = whole.problem.rows
-    squares = np.fmin(np.abs(rows.y - [whole.fitted, fitted]) / deviations, OUTLIER_CUTOFF) ** 2
-    return float((squares[0] - squares[1]) @ (kept * rows.effective))
+    return float(np.sqrt((df * own**2 + _POOLED_ROWS * other**2) / (df + _POOLED_ROWS)))
 
 
 def _preferred(rival: ModalFit, whole: ModalFit) -> ModalFit:
-    """Take the rival if it still rejects the group, and its own rows clearly prefer it."""
-    kept, z = rival.kept, np.abs(rival.residuals) / rival.scale
-    df = max(kept.sum() - len(rival.free) - rival.problem.g.absorbed_df, 0)
+    """Take the rival if a gap still separates most of the group, and its own rows prefer it."""
+    problem, kept = rival.problem, rival.kept
+    aside = _hidden_group(whole, rival.fitted, rival.scale / problem.precision, _GAP)
+    df = max(kept.sum() - len(rival.free) - problem.g.absorbed_df, 0)
     # A row keeps half of its other variance, or a noisy group's quietest rows would decide.
-    precision = np.minimum(rival.problem.precision, 2**0.5 * whole.problem.precision)
-    statistic = _gain(rival.fitted, whole, _pooled(rival.scale, whole.scale, df) / precision, kept)
-    clear = statistic > special.chdtri(min(len(rival.free), (~kept).sum()) + 1, _LEVEL)
-    if not (clear and median(z[~kept]) > OUTLIER_CUTOFF):
+    precision = np.minimum(problem.precision, 2**0.5 * whole.problem.precision)
+    z = np.abs(problem.rows.y - [whole.fitted, rival.fitted]) * precision
+    before, after = np.fmin(z / _pooled(rival.scale, whole.scale, df), OUTLIER_CUTOFF) ** 2
+    fall = (before - after) @ (kept * problem.rows.effective)
+    clear = fall > special.chdtri(min(len(rival.free), (~kept).sum()) + 1, _LEVEL)
+    if not (clear and 2 * aside.sum() > (~kept).sum()):
         return whole
     # A row that the rival could have predicted comes back, such as a good one far out in X.
-    kept = kept | (z < EDGE * np.fmin(np.sqrt(1 + rival.prediction_variance()), _WIDEST))
+    edges = EDGE * rival.scale * np.fmin(np.sqrt(1 + rival.prediction_variance()), _WIDEST)
+    kept = ~aside | (np.abs(rival.residuals) < edges)
     return replace(rival, kept=kept).solved(rival.beta, rival.free, tolerance=ROUGH)

@@ -25,7 +25,7 @@ _MOST_TURNS = 100
 # A fit that chases its own spread can cycle, so after this many turns its feature is held.
 _PATIENCE = 15
 # The estimate depends little on the tuning, so this change in log h leaves it about six digits.
-_EXACT = 1e-5
+_EXACT = 1e-6
 # Each half of a turn is solved to this share of the last change, and no turn is relaxed to less.
 _SHARE = 0.1
 
