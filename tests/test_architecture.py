@@ -15,7 +15,7 @@ from scipy import special
 
 import modalnls
 from modalnls import CovarianceType, Loss, LossTerms, PenalizedNLS, Penalty, expmodel
-from modalnls.inference.equations import Block, Equations
+from modalnls.inference.equations import Equations
 
 ROOT = Path(modalnls.__file__).parent
 LAYERS = [
@@ -126,7 +126,7 @@ def test_a_new_penalty(rng):
     assert_allclose(result.params, [3, 0.2, 0], atol=1e-8)
 
 
-def test_a_stacked_block_counts_a_first_stage(rng):
+def test_stacked_equations_count_a_first_stage(rng):
     """Regressing on a first stage's fit, with its equations stacked, gives IV's robust error."""
     z, u, e = rng.normal(size=(3, 300))
     d = z + u
@@ -135,8 +135,7 @@ def test_a_stacked_block_counts_a_first_stage(rng):
     result = PenalizedNLS(y, slope * z).fit(None)
     equations, beta = Equations.of(result.record.fit, np.arange(1)), result.params[0]
     unit = equations.to_parameters
-    block = Block(
-        (z * (d - slope * z))[:, None], np.array([[z @ z]]), unit * beta * slope * (z @ z)
-    )
-    variance = unit**2 * CovarianceType().meat(equations.stacked(block))
+    stage = Equations.of(PenalizedNLS(d, z).fit(None).record.fit, np.arange(1))
+    effect = unit * beta * slope * (z @ z) * stage.to_parameters
+    variance = unit**2 * CovarianceType().meat(equations.stacked(stage, effect))
     assert_allclose(variance.item(), np.sum((z * (y - beta * d)) ** 2) / (z @ d) ** 2)

@@ -37,8 +37,10 @@ class Effects:
     @classmethod
     def of(cls, g: Absorbed, rows: Rows) -> "Effects":
         """Evaluate g's effects on these rows."""
-        X = rows.columns()
-        return cls(g, rows, Dummies(g.places(X), g.sizes), *g.parts(X))
+        within, offset = np.empty((len(rows), len(g.columns))), np.empty(len(rows))
+        for span, X in rows.blocks():
+            within[span], offset[span] = g.parts(X)
+        return cls(g, rows, Dummies(g.places(rows.columns()), g.sizes), within, offset)
 
     def projected(
         self, beta: Floats, weights: Floats, counts: Floats | None, stale: float
@@ -51,9 +53,10 @@ class Effects:
         if known and np.abs(weights - known.weights).sum() <= stale * weights.sum():
             return self
         projection = Projection(dummies, weights)
-        within = self.rows.columns().take(self.g.columns, axis=1)
-        slopes = projection.regress(within)
-        within -= dummies.expand(slopes)
+        change = projection.regress(self.within)
+        within = dummies.expand(-change)
+        within += self.within
+        slopes = self.g.slopes[:-1] + change
         levels = self.g.effects(beta)[:-1] + slopes @ beta
         # The effects' variances are exact for a balanced panel.
         squares = dummies.sums(weights * (1.0 if counts is None else counts))

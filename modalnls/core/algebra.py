@@ -10,6 +10,7 @@ from scipy.linalg import blas, lapack
 from modalnls._typing import Floats, Indices, Mask
 
 _SMALL_SYSTEM = 30
+_BLOCK_ROWS = 4096
 # Directions weaker than this, among unit-length columns, are not identified (as in R's lm).
 _RANK_TOLERANCE = 1e-7
 # With every eigenvalue above this, a Gram matrix loses at most four digits, and QR is spared.
@@ -91,6 +92,17 @@ def solve_gram(gram: Floats, right: Floats) -> Floats:
     return np.zeros_like(right)
 
 
+def crossed(left: Floats, weights: Floats, right: Floats) -> Floats:
+    """Return `left @ diag(weights) @ right.T`, summed in blocks that stay in the cache."""
+    return np.asarray(
+        sum((left[:, span] * weights[span]).dot(right[:, span].T) for span in _spans(len(weights)))
+    )
+
+
+def _spans(rows: int) -> Iterator[slice]:
+    return (slice(first, first + _BLOCK_ROWS) for first in range(0, rows, _BLOCK_ROWS))
+
+
 def invert(gram: Floats) -> Floats:
     """Invert a positive semi-definite matrix; directions without information come out huge."""
     return solve_gram(gram, np.eye(len(gram)))
@@ -111,12 +123,11 @@ def factorize(
     The third result marks the columns that take part in a linear dependence. The rows of
     `ridge` count as further rows of the matrix.
     """
-    ridge, step = np.zeros((0, matrix.shape[1])) if ridge is None else ridge, 4096
+    ridge = np.zeros((0, matrix.shape[1])) if ridge is None else ridge
 
     def blocks() -> Iterator[Floats]:
-        for first in range(0, len(matrix), step):
-            block = matrix[first : first + step]
-            yield block if weights is None else block * np.sqrt(weights[first : first + step, None])
+        for span in _spans(len(matrix)):
+            yield matrix[span] if weights is None else matrix[span] * np.sqrt(weights[span, None])
 
     gram = sum((block.T @ block for block in blocks()), ridge.T @ ridge)
     sizes = np.sqrt(gram.diagonal())

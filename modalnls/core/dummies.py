@@ -41,6 +41,13 @@ class Dummies:
         """Sum a vector, or each column of a matrix, by level."""
         return np.asarray(self._transpose @ values)
 
+    def weighted(self, weights: Floats) -> Any:
+        """Return the sparse matrix of the dummies, with each row times its weight."""
+        values = np.repeat(weights, len(self.places))
+        return sparse.csr_matrix(
+            (values, self._matrix.indices, self._matrix.indptr), self._matrix.shape
+        )
+
     def with_average(self, effects: Floats) -> Floats:
         """Append the effect of an average level, to a vector or to each column of a matrix."""
         return np.concatenate([effects, [self._shares @ effects]])
@@ -132,8 +139,7 @@ class Projection:
 
     def regress(self, X: Floats) -> Floats:
         """Return each column's effects."""
-        weighted = _incidence(self.dummies.places, self.dummies.size, self.weights)
-        return self.solve(weighted.T @ X)
+        return self.solve(self.dummies.weighted(self.weights).T @ X)
 
     def _apply(self, effects: Floats) -> Floats:
         """Multiply by the complement, in units that give each level the weight 1."""

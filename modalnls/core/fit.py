@@ -13,6 +13,9 @@ from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.solver import Solution, solve
 
+# Above this mean, uneven leverages bias the estimated spread, however rough the fit.
+_SMALL_LEVERAGE = 0.01
+
 AnyFit = TypeVar("AnyFit", bound="Fit")
 
 
@@ -90,12 +93,12 @@ class Fit:
     @cached_property
     def leverage(self) -> Floats:
         """Every row's leverage; 0 if it takes no part."""
-        return self.padded(self.used.leverage(self.beta, self.free, self.terms.weight))
+        return self.leverage_within(0.0)
 
-    def leverage_within(self, tolerance: float) -> Floats | float:
-        """Return the leverages, or their mean if that changes a mean square by less than this."""
-        mean = min((len(self.free) + self.problem.g.absorbed_df) / len(self.kept), 1.0)
-        return self.leverage if mean > min(tolerance * len(self.kept) ** 0.5, 0.01) else mean
+    def leverage_within(self, tolerance: float) -> Floats:
+        """Return the leverages, evened out if that changes a mean square by less than this."""
+        least = min(tolerance * len(self.kept) ** 0.5, _SMALL_LEVERAGE)
+        return self.padded(self.used.leverage(self.beta, self.free, self.terms.weight, least))
 
     def prediction_variance(self) -> Floats:
         """Return the variance that the parameters give each fitted value, over the error's."""

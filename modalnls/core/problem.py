@@ -172,9 +172,17 @@ class Problem:
         rooted = (jacobian.dot(root) for _, jacobian in self.jacobians(beta, free))
         return np.concatenate([np.einsum("ij,ij->i", part, part) for part in rooted])
 
-    def leverage(self, beta: Floats, free: Indices, weights: Floats) -> Floats:
-        """Return the diagonal of the hat matrix of sqrt(weights) J, absorbed effects included."""
-        found = weights * self.prediction_variance(beta, free, weights)
+    def leverage(self, beta: Floats, free: Indices, weights: Floats, least: float = 0.0) -> Floats:
+        """Return the diagonal of the hat matrix of sqrt(weights) J, absorbed effects included.
+
+        Where the parameters' part has a mean below `least`, that mean stands for it.
+        """
+        mean = len(free) / len(self)
+        found = (
+            weights * self.prediction_variance(beta, free, weights)
+            if mean >= least
+            else np.full(len(self), mean)
+        )
         if self.effects:
             found += dummies.leverage(self.effects.dummies.places, weights * self.slope(beta) ** 2)
         return np.minimum(found, 1.0)

@@ -15,7 +15,7 @@ from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.solver import TIGHT
 from modalnls.estimators.descent import search_rows
-from modalnls.inference.equations import Block, Equations
+from modalnls.inference.equations import Equations
 
 #: A row with less weight than this has no say.
 REJECTED = 0.05
@@ -80,9 +80,9 @@ class Estimator(ABC):
         fitted = np.where(np.isnan(fit.fitted), np.inf, fit.fitted)
         return float(Objective(fit.problem, fit.loss).influence(fitted).rho.sum())
 
-    def tuning_equations(self, fit: Fit, equations: Equations) -> Block | None:
-        """Return the equations of the estimated tuning, where its noise moves the fit."""
-        return None
+    def with_tuning(self, fit: Fit, equations: Equations) -> Equations:
+        """Add to the equations the noise of the estimated tuning, where that moves the fit."""
+        return equations
 
     def is_exact(self, fit: Fit) -> bool:
         """Say whether the scale is mere rounding. A robust one stops at the resolution."""

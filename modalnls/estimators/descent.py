@@ -70,9 +70,9 @@ def on_index(problem: Problem, beta: Floats, method: Callable[[Problem], Solutio
         index = replace(problem, g=replace(g, inner=linear), rows=rows).weighted(
             1.0 * np.isfinite(target)
         )
-    if not g.levels.any():
+    if not g.levels.any() and (effects := index.effects):
         level = median(index.rows.y - index.fitted(beta)) / len(g.sizes)
-        index = replace(index, g=replace(g, inner=linear, levels=g.levels + level))
+        index = index.with_effects(effects.moved(np.full(sum(g.sizes), level)))
     found = method(index)
     if g.additive:
         return found

@@ -22,7 +22,7 @@ from modalnls.estimators.procedure import Estimate, Procedure
 from modalnls.estimators.scale import MAD_TO_SD, OUTLIER_CUTOFF
 from modalnls.functions.absorbed import Absorbed
 from modalnls.functions.index import linear
-from modalnls.inference.equations import Block, Equations
+from modalnls.inference.equations import Equations
 
 _STRONGER = 1.2
 
@@ -134,7 +134,7 @@ class ControlFunction(Procedure):
             moves = own.basis * (factor / earlier.problem.precision)[:, None]
             effect = np.outer(equations.to_parameters[j], equations.psi @ moves)
             effect -= fit.beta[j] * (equations.basis.T * equations.curvature) @ moves
-            equations = equations.stacked(Block(own.scores, own.bread, effect))
+            equations = equations.stacked(own, effect)
         return equations
 
     def structural(self, fit: Fit) -> Floats:

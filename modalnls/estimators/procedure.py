@@ -135,8 +135,7 @@ class Procedure:
 
     def stacked(self, first: tuple[Fit, ...], fit: Fit, equations: Equations) -> Equations:
         """Add to a fit's equations the noise of its tuning, and of any `first` stages."""
-        block = self.options.estimator.tuning_equations(fit, equations)
-        return equations if block is None else equations.stacked(block)
+        return self.options.estimator.with_tuning(fit, equations)
 
     def controlled(self, problem: Problem, first: tuple[Fit, ...]) -> Problem:
         """Put the residuals of any `first` stages among a problem's columns."""
@@ -191,24 +190,21 @@ class Procedure:
         return grow(fit, self.terms, cost, lambda f: retune(f, self.start, f.beta, f.free, ROUGH))
 
     def _pilot(self) -> Fit:
-        problem, terms, start, estimator = (
-            self.problem,
-            self.terms,
-            self.start,
-            self.options.estimator,
-        )
-        wide = self.selects and is_wide(len(problem), terms)
+        terms, estimator = self.terms, self.options.estimator
+        wide = self.selects and is_wide(len(self.problem), terms)
         support = frozenset(range(len(terms)))
         if wide:
-            support = terms.closed(Support() if start.exact is None else terms.nonzero(start.exact))
+            support = terms.closed(
+                Support() if self.start.exact is None else terms.nonzero(self.start.exact)
+            )
         pilot = estimator.pilot(
-            problem, start, terms.free(support), ROUGH if wide else self.tolerance
+            self.problem, self.start, terms.free(support), ROUGH if wide else self.tolerance
         )
         if not np.isfinite(pilot.solution.loss):
             raise UndefinedError
         if wide:
-            pilot = self.grown(pilot, prices("ebic", len(problem), terms, True))
-            pilot = estimator.retune(pilot, start, pilot.beta, pilot.free, PILOT)
+            pilot = self.grown(pilot, prices("ebic", len(self.problem), terms, True))
+            pilot = estimator.retune(pilot, self.start, pilot.beta, pilot.free, PILOT)
         return pilot
 
     def _predictors_of_focus(self, pilot: Fit) -> Support:

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import integrate, special, stats
 
 from modalnls._typing import Floats, Indices, Mask
-from modalnls.core.algebra import order_statistic, solve_gram
+from modalnls.core.algebra import crossed, order_statistic, solve_gram
 from modalnls.core.problem import Problem
 from modalnls.core.rows import MASS_SHARE, Rows, representative
 
@@ -71,7 +71,7 @@ def solve_log_scale(
         bend = counts * np.maximum(slopes, weight)
         bend *= max(float(counts @ slopes) / (bend.sum() or 1.0), 0.5)
         total = features @ (counts * scores) - prior[0] @ gamma + prior[1]
-        step = solve_gram((features * bend) @ features.T + prior[0], total)
+        step = solve_gram(crossed(features, bend, features) + prior[0], total)
         size = np.sqrt(np.square(step @ features) @ counts / counts.sum())
         gamma = gamma + step / max(2 * size, 1.0)
         if not size > tolerance:

@@ -109,11 +109,6 @@ class Absorbed(MeanFunction):
         within, offset = self.parts(X)
         return self.inner.bend((within @ beta + offset)[:, None], np.ones(1))
 
-    def slope(self, X: Floats, beta: Floats) -> Floats:
-        """Return g's derivative by an effect."""
-        if self.additive:
-            return np.ones(len(X))
-        return np.asarray(self.factored(X, beta, self.columns[:0])[1])
-
     def absorbed_variance(self, X: Floats, beta: Floats) -> Floats:
-        return np.asarray(self.variances[self.places(X)].sum(axis=0) * self.slope(X, beta) ** 2)
+        slope = 1.0 if self.additive else self.factored(X, beta, self.columns[:0])[1]
+        return np.asarray(self.variances[self.places(X)].sum(axis=0) * slope**2)

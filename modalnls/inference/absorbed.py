@@ -37,16 +37,18 @@ class Absorption:
         """The effects' part of each row's leverage: exact for one factor, or a balanced panel."""
         return np.minimum(leverage(self.places, self.weight * self.factor**2), 0.99)
 
-    def response(self, scores: Floats) -> Floats:
-        """Return how far the effects move each row's fit, for each column of added scores."""
-        dummies, factor = Dummies(self.places, self.g.sizes), self.factor[:, None]
+    def response(self, columns: Floats, scores: Floats) -> Floats:
+        """Return how far the effects move each row's fit, if a column times `scores` is added."""
+        dummies = Dummies(self.places, self.g.sizes)
         weight, curvature = self.factor**2 * [self.weight, self.curvature]
         masses = np.bincount(dummies.units, weight).astype(float)
         ratios = np.bincount(dummies.units, curvature) * reciprocal(masses)
         # A unit whose two modes are merging has no curvature, and would decide the sum alone.
         curvature += np.maximum(_LEAST_CURVATURE - ratios, 0.0)[dummies.units] * weight
-        moves = Projection(dummies, curvature).solve(dummies.sums(factor * scores))
-        return np.asarray(factor * dummies.expand(moves))
+        sums = dummies.weighted(self.factor * scores).T @ columns
+        return np.asarray(
+            dummies.weighted(self.factor) @ Projection(dummies, curvature).solve(sums)
+        )
 
     def nested(self, groupings: tuple[Indices, ...]) -> list[int]:
         """List the factors whose every level lies within one cluster of some set."""

@@ -6,7 +6,6 @@ collinear parameters lose no more digits than they must.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,24 +18,6 @@ from modalnls.inference.absorbed import Absorption
 
 #: A row with a leverage above this is fitted exactly, whatever its response.
 FULL_LEVERAGE = 1 - 1e-7
-
-
-class Block(NamedTuple):
-    """The equations of q further estimates that the fit depends on, such as a first stage's.
-
-    Attributes
-    ----------
-    scores : ndarray, shape (n, q)
-        Each row's part of them.
-    bread : ndarray, shape (q, q)
-        Minus the derivative of their sum by those estimates.
-    effect : ndarray, shape (k, q)
-        Minus the derivative of the fit's summed scores, in its basis, by those estimates.
-    """
-
-    scores: Floats
-    bread: Floats
-    effect: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +37,7 @@ class Equations:
     classical_df : int
         The divisor of the classical variance.
     passed_on : ndarray, shape (n, k), or 0
-        What each row adds to the scores through stacked blocks.
+        What each row adds to the scores through other estimates.
     absorption : Absorption or None
         The absorbed effects, which `basis` and `leverage` leave out.
     taken : ndarray, shape (n, k), or 0
@@ -95,7 +76,7 @@ class Equations:
             ridge @ out,
             Absorption.of(fit, weight, curvature),
         )
-        taken = absorption.response(curvature[:, None] * basis) if absorption and not terms else 0.0
+        taken = absorption.response(basis, curvature) if absorption and not terms else 0.0
         return cls(
             basis,
             psi,
@@ -135,9 +116,12 @@ class Equations:
         squares = np.einsum("ij,ij->i", self.basis, self.basis)
         return np.minimum(self.weight * np.where(self.weight > 0, squares, 0.0), 1.0)
 
-    def stacked(self, block: Block) -> "Equations":
-        """Count the noise of the block's estimates (Newey and McFadden 1994, section 6)."""
-        passed = block.scores @ np.linalg.lstsq(block.bread.T, block.effect.T, rcond=None)[0]
+    def stacked(self, earlier: "Equations", effect: Floats) -> "Equations":
+        """Count the noise of earlier estimates (Newey and McFadden 1994, section 6).
+
+        `effect` is minus the derivative of the summed scores by those estimates, in both bases.
+        """
+        passed = earlier.scores @ np.linalg.lstsq(earlier.bread.T, effect.T, rcond=None)[0]
         return replace(self, passed_on=self.passed_on - passed)
 
     def along(self, columns: Floats, psi: Floats | None = None) -> "Equations":

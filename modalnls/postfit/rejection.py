@@ -179,7 +179,10 @@ def _least_squares(fit: Fit, problem: Problem) -> Fit:
 
 
 def _moves(record: Record, rows: Mask) -> tuple[Floats, Floats]:
-    """Refit with these rows in full, and any term that they need."""
+    """Refit with these rows in full, and any term that they need.
+
+    Return the new values, and their distances in this fit's standard errors.
+    """
     fit, terms = record.fit, record.procedure.terms_of(record.fit)
     weights = np.where(rows, 1.0, fit.weights) / fit.leverage_weights
     wider = _least_squares(fit, fit.problem.weighted(weights).subset(weights > 1e-6))
@@ -188,15 +191,10 @@ def _moves(record: Record, rows: Mask) -> tuple[Floats, Floats]:
         if falls.max() > (4 + np.log(len(terms))) * dispersion(wider):
             free = terms.free(terms.closed(support | {int(falls.argmax())}))
             wider = wider.solved(wider.beta, free)
-    return _moves_to(record, wider)
-
-
-def _moves_to(record: Record, other: Fit) -> tuple[Floats, Floats]:
-    """Return another fit's values, and their distances in this fit's standard errors."""
     reported = Reported.of(record)
-    if not np.isfinite(other.solution.loss):
+    if not np.isfinite(wider.solution.loss):
         return np.full(len(reported.params), np.nan), np.full(len(reported.params), np.inf)
-    values = record.parameters.values(other.beta, reported.params)
+    values = record.parameters.values(wider.beta, reported.params)
     moves = np.abs(values - reported.params) / np.where(reported.selected, reported.errors, 1e-300)
     return values, np.nan_to_num(moves)
 

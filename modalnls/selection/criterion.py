@@ -43,7 +43,7 @@ def prices(criterion: str, n: int, terms: Terms, wide: bool = False) -> Floats:
 
 def dispersion(fit: Fit) -> float:
     """mean psi**2 / mean psi', which puts twice the loss on the chi-squared scale."""
-    leverage = np.broadcast_to(fit.leverage_within(1e-4), len(fit.kept))[fit.kept]
+    leverage = fit.leverage_within(1e-4)[fit.kept]
     terms = fit.objective.terms(fit.solution.fitted, leverage)
     curvature = max(terms.curvature.sum(), 0.05 * terms.weight.sum())
     # In an exact fit, the variance is that of rounding.

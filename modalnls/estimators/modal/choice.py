@@ -26,7 +26,7 @@ from modalnls.estimators.start import FAINT, absolute_start, least_absolute, s_e
 # A gap is so many of the group's standard deviations, in logarithms: to be tried, and to count.
 _TRIED, _GAP = 3.0, 4.0
 # A lone row's logarithm is taken to have this standard deviation.
-_LONE_ROW = 0.2
+_LONE_ROW = 0.25
 # A prediction's own error widens the edge by at most this factor.
 _WIDEST = 3.0
 # The other rows must prefer the rival at this level. It is also the share of them beyond X's edge.
@@ -38,7 +38,7 @@ _MOST_APART = 0.4
 
 
 def robust_fit(problem: Problem, start: Start, free: Indices, rule: str) -> ModalFit:
-    """Return a rough solution of the system, with the rows that take part in it."""
+    """Return the system's solution to the pilot's tolerance, with the rows that take part in it."""
     covariates = Covariates(problem, start)
     problem = problem.weighted(covariates.leverage_weights(problem, free))
     few = subsample(problem, len(free))
@@ -50,16 +50,19 @@ def robust_fit(problem: Problem, start: Start, free: Indices, rule: str) -> Moda
         # The subsample has only proposed the two starts.
         base = least_absolute(problem, base.beta, free, 2)
         rival = least_absolute(base.problem, rival.beta, free[:0], 2)
-    whole = solve_system(first_fit(base, free, covariates, rule), ROUGH)
+    whole = solve_system(first_fit(base, free, covariates, rule), PILOT)
     df = max(len(problem) / 2 - len(free) - problem.g.absorbed_df / 2, 0)
     rival, scale = _reweighted(rival, _pooled(scale, whole.scale, df), problem, free)
     # The rival has no spread of its own yet, so it is tried with a constant one and the other's.
     aside = _hidden_group(whole, rival.fitted, scale / problem.precision, _TRIED)
     aside |= _hidden_group(whole, rival.fitted, scale / whole.problem.precision, _TRIED)
-    if not aside.any():
+    # The rival is solved only if its start already suits the other rows better.
+    if not (
+        aside.any()
+        and _gain(rival.fitted, whole, whole.problem.precision / whole.scale, ~aside) > 0
+    ):
         return whole
-    found = solve_system(first_fit(rival, free, covariates, rule, ~aside), PILOT)
-    return _preferred(found, solve_system(whole, PILOT))
+    return _preferred(solve_system(first_fit(rival, free, covariates, rule, ~aside), PILOT), whole)
 
 
 def _reweighted(
@@ -119,6 +122,13 @@ def _pooled(own: float, other: float, df: float) -> float:
     return float(np.sqrt((df * own**2 + _POOLED_ROWS * other**2) / (df + _POOLED_ROWS)))
 
 
+def _gain(fitted: Floats, whole: ModalFit, precision: Floats, kept: Mask) -> float:
+    """Return the fall in the kept rows' truncated squares, from `whole` to these values."""
+    rows = whole.problem.rows
+    squares = np.fmin(np.abs(rows.y - [whole.fitted, fitted]) * precision, OUTLIER_CUTOFF) ** 2
+    return float((squares[0] - squares[1]) @ (kept * rows.effective))
+
+
 def _preferred(rival: ModalFit, whole: ModalFit) -> ModalFit:
     """Take the rival if a gap still separates most of the group, and its own rows prefer it."""
     problem, kept = rival.problem, rival.kept
@@ -126,13 +136,12 @@ def _preferred(rival: ModalFit, whole: ModalFit) -> ModalFit:
     df = max(kept.sum() - len(rival.free) - problem.g.absorbed_df, 0)
     # A row keeps half of its other variance, or a noisy group's quietest rows would decide.
     precision = np.minimum(problem.precision, 2**0.5 * whole.problem.precision)
-    z = np.abs(problem.rows.y - [whole.fitted, rival.fitted]) * precision
-    before, after = np.fmin(z / _pooled(rival.scale, whole.scale, df), OUTLIER_CUTOFF) ** 2
-    fall = (before - after) @ (kept * problem.rows.effective)
+    fall = _gain(rival.fitted, whole, precision / _pooled(rival.scale, whole.scale, df), kept)
     clear = fall > special.chdtri(min(len(rival.free), (~kept).sum()) + 1, _LEVEL)
     if not (clear and 2 * aside.sum() > (~kept).sum()):
         return whole
     # A row that the rival could have predicted comes back, such as a good one far out in X.
     edges = EDGE * rival.scale * np.fmin(np.sqrt(1 + rival.prediction_variance()), _WIDEST)
     kept = ~aside | (np.abs(rival.residuals) < edges)
-    return replace(rival, kept=kept).solved(rival.beta, rival.free, tolerance=ROUGH)
+    rival = replace(rival, kept=kept).solved(rival.beta, rival.free, tolerance=ROUGH)
+    return solve_system(rival, PILOT)

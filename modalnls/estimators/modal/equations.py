@@ -9,43 +9,63 @@ Under symmetric errors A, E and C vanish in the limit, which leaves Theorem 2. U
 estimate depends on h, whose noise then counts (Croux, Dhaene and Hoorelbeke 2003).
 """
 
-import numpy as np
+from dataclasses import replace
 
-from modalnls.core.algebra import factorize, solve_gram
+import numpy as np
+from numpy.linalg import lstsq
+
+from modalnls._typing import Floats
+from modalnls.core.algebra import crossed, factorize
 from modalnls.core.fit import Fit
 from modalnls.core.objective import inflation
 from modalnls.estimators.modal.spread import Spread, score_weights
-from modalnls.estimators.modal.system import spread_counts
+from modalnls.estimators.modal.system import EXACT, spread_counts
 from modalnls.estimators.scale import HUGE, chi
-from modalnls.inference.equations import Block, Equations
+from modalnls.inference.equations import Equations
+
+# A spread whose only feature is the constant.
+_CONSTANT = Spread(
+    np.arange(1), np.zeros(1), np.zeros((1, 1)), 1.0, np.arange(0), np.zeros(0), np.ones((3, 1))
+)
 
 
-def spread_block(fit: Fit, equations: Equations) -> Block:
-    """Return the whole system, whose solution says how the rows' bandwidths move."""
-    rows, spread, counts = fit.problem.rows, fit.spread, spread_counts(fit, fit.leverage)
-    J = equations.basis - equations.taken
-    F, ridge, places, drift = np.ones((1, len(rows))), np.zeros((1, 1)), np.arange(1), 0 * J
-    if isinstance(spread, Spread):
-        F = spread.features(rows.columns(), fit.fitted, rows.root_weights)
-        F[1:] -= (F[1:] @ counts / counts.sum())[:, None]
-        ridge, places = spread.ridge, spread.active
-        # log v follows the fit. Whatever the features could mimic of that, gamma takes back.
-        drift = J * (spread.log_slope(fit.fitted) / fit.problem.precision)[:, None]
-        drift -= F.T @ solve_gram((F * counts) @ F.T, (F * counts) @ drift)
+def with_spread(fit: Fit, equations: Equations) -> Equations:
+    """Add to each row's scores what it passes on to the estimate through the bandwidths."""
+    spread = fit.spread if isinstance(fit.spread, Spread) else _CONSTANT
+    counts = spread_counts(fit, leverage := fit.leverage_within(EXACT))
+    J = (equations.basis - equations.taken).T
+    F = np.empty((len(spread.active), len(counts)))
+    for span, X in fit.problem.rows.blocks():
+        F[:, span] = spread.features(X, fit.fitted[span], fit.problem.rows.root_weights[span])
+    F[1:] -= (F[1:] @ counts / counts.sum())[:, None]
+    # gamma is taken in a basis in which all blocks are of one size.
+    basis, back, _ = factorize(F.T, counts)
+    power = basis.T @ score_weights(spread.active, F, counts).T @ back.T
+    F = basis.T @ F
+    # log v follows the fit. Whatever the features could mimic of that, gamma takes back.
+    drift = J * (spread.log_slope(fit.fitted) / fit.problem.precision)
+    drift -= crossed(drift, counts, F) @ F
     residuals = np.clip(fit.residuals, -HUGE * fit.scale, HUGE * fit.scale)
-    score, slope, _ = chi((residuals * inflation(fit.leverage) / fit.scale) ** 2)
-    # Each row's part of E, G and C. gamma is taken in a basis in which all blocks are of one size.
-    basis, bent = factorize(F.T, counts)[0].T, equations.curvature * residuals
-    effect = basis @ (F * bent + score_weights(places, F, counts).T @ F * equations.psi) / fit.scale
-    F = basis @ F
-    by_spread = F * (counts * slope * fit.scale)
+    score, slope, _ = chi((residuals * inflation(leverage) / fit.scale) ** 2)
+    bent = equations.curvature * residuals
+    by_spread = counts * slope * fit.scale
     by_fit = by_spread / np.where(residuals == 0, 1, residuals)
-    absorbed = equations.absorption.response(by_fit.T) if equations.absorption else 0 * F.T
-    upper = np.hstack([J.T * bent @ drift, (effect @ J).T])
-    own = by_spread @ F.T / fit.scale + basis @ ridge @ basis.T - (effect @ absorbed).T
-    bread = np.vstack([upper, np.hstack([by_fit @ J + by_spread @ drift, own])])
-    bread[: len(upper), : len(upper)] += equations.bread
+
+    def by_gamma(columns: Floats) -> Floats:
+        return (crossed(F, bent, columns) + power @ crossed(F, equations.psi, columns)) / fit.scale
+
+    upper = np.hstack([crossed(J, bent, drift), by_gamma(J).T])
+    absorbed = equations.absorption.response(F.T, by_fit).T if equations.absorption else 0 * F
+    own = (
+        crossed(F, by_spread, F) / fit.scale + basis.T @ spread.ridge @ basis - by_gamma(absorbed).T
+    )
+    bread = np.block([[upper], [crossed(F, by_fit, J) + crossed(F, by_spread, drift), own]])
+    bread[: len(J), : len(J)] += equations.bread
+    through_fit, through_gamma = np.split(lstsq(bread.T, upper.T, rcond=None)[0], [len(J)])
+    scores = through_gamma.T @ F * score
     # The scores' sum is the ridge's pull, which is no noise.
-    scores = (F * score - (F @ (counts * score))[:, None] / counts.sum()) * (counts * fit.scale)
-    scores = np.hstack([equations.scores, scores.T - equations.psi[:, None] * absorbed])
-    return Block(scores, bread, upper)
+    scores = (scores - (scores @ counts)[:, None] / counts.sum()) * (counts * fit.scale)
+    passed = (
+        equations.scores @ through_fit + (scores - through_gamma.T @ absorbed * equations.psi).T
+    )
+    return replace(equations, passed_on=equations.passed_on - passed)

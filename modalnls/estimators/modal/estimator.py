@@ -10,17 +10,17 @@ from modalnls.core.losses import Modal
 from modalnls.core.objective import inflation
 from modalnls.core.problem import Problem
 from modalnls.core.solver import LOOSE
-from modalnls.estimators.base import REJECTED, Estimator, Start, TuningCurve
+from modalnls.estimators.base import PILOT, REJECTED, Estimator, Start, TuningCurve
 from modalnls.estimators.modal import bandwidth as bandwidths
 from modalnls.estimators.modal.choice import robust_fit
 from modalnls.estimators.modal.covariates import Covariates
-from modalnls.estimators.modal.equations import spread_block
+from modalnls.estimators.modal.equations import with_spread
 from modalnls.estimators.modal.spread import SpreadEquations
 from modalnls.estimators.modal.system import ModalFit, first_fit, solve_system, spread_counts
 from modalnls.estimators.scale import efficient_scale
 from modalnls.estimators.start import least_absolute
 from modalnls.inference.checks import skewness
-from modalnls.inference.equations import Block, Equations
+from modalnls.inference.equations import Equations
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,16 @@ class ModalRegression(Estimator):
     rejects = drawn_to_mass_point = True
 
     def pilot(self, problem: Problem, start: Start, free: Indices, tolerance: float) -> Fit:
-        if start.exact is None:
-            return self._solved(robust_fit(problem, start, free, self.spread_rule), tolerance)
-        given = least_absolute(problem, start.exact, free[:0])
-        return self._solved(
-            first_fit(given, free, Covariates(problem, start), self.spread_rule), tolerance
+        if start.exact is not None:
+            given = least_absolute(problem, start.exact, free[:0])
+            return self._solved(
+                first_fit(given, free, Covariates(problem, start), self.spread_rule), tolerance
+            )
+        fit = robust_fit(problem, start, free, self.spread_rule)
+        return (
+            fit
+            if self.bandwidth_rule == "auto" and tolerance >= PILOT
+            else self._solved(fit, tolerance)
         )
 
     def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, tolerance: float) -> Fit:
@@ -73,9 +78,9 @@ class ModalRegression(Estimator):
         ).solved(fit.beta, fit.free, tolerance=tolerance)
         return replace(fit, scale=efficient_scale(fit.problem, fit.residuals, fit.free))
 
-    def tuning_equations(self, fit: Fit, equations: Equations) -> Block | None:
+    def with_tuning(self, fit: Fit, equations: Equations) -> Equations:
         tuned = self.bandwidth_rule == "auto" and not self.is_exact(fit)
-        return spread_block(fit, equations) if tuned else None
+        return with_spread(fit, equations) if tuned else equations
 
     def bandwidth(self, fit: Fit) -> float:
         assert isinstance(fit.loss, Modal)

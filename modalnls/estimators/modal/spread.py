@@ -55,9 +55,9 @@ def _exp(logs: Floats) -> Floats:
 
 def _own_features(fitted: Floats, root_weights: Floats, floor: float, scales: Floats) -> Floats:
     """Return the features before the columns'."""
-    logs = np.log([np.sqrt(fitted * fitted + floor * floor), root_weights])
-    standardized = bounded(z_scores(fitted[None], scales[:, :1]))
-    return np.asarray(np.fmin(np.vstack([np.ones(len(fitted)), logs, standardized]), np.log(HUGE)))
+    size = np.log(np.fmin(fitted * fitted + floor * floor, HUGE**2)) / 2
+    standardized = np.fmin(bounded(z_scores(fitted[None], scales[:, :1])[0]), ORDINARY)
+    return np.array([np.ones(len(fitted)), size, np.log(root_weights), standardized])
 
 
 @dataclass(frozen=True, eq=False)

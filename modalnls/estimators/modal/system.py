@@ -24,8 +24,8 @@ from modalnls.estimators.scale import mad_scale
 _MOST_TURNS = 100
 # A fit that chases its own spread can cycle, so after this many turns its feature is held.
 _PATIENCE = 15
-# The estimate depends little on the tuning, so this change in log h leaves it about six digits.
-_EXACT = 1e-6
+#: The estimate depends little on the tuning, so this change in log h leaves it about six digits.
+EXACT = 1e-5
 # Each half of a turn is solved to this share of the last change, and no turn is relaxed to less.
 _SHARE = 0.1
 
@@ -60,7 +60,7 @@ def first_fit(
     )
 
 
-def spread_counts(fit: Fit, leverage: Floats | float) -> Floats:
+def spread_counts(fit: Fit, leverage: Floats) -> Floats:
     """Return each row's weight in the equations of the scale, the spread and the bandwidth.
 
     Tied responses would collapse them, and so would zeros that a curve sinks to.
@@ -73,7 +73,7 @@ def spread_counts(fit: Fit, leverage: Floats | float) -> Floats:
     return np.asarray(counts * np.maximum(1 - leverage, 1e-9))
 
 
-def tuned(fit: ModalFit, fitted: Floats, leverage: Floats | float, tolerance: float) -> ModalFit:
+def tuned(fit: ModalFit, fitted: Floats, leverage: Floats, tolerance: float) -> ModalFit:
     """Solve for the scale, the spread and the bandwidth, with `fitted` as the spread's feature."""
     rows, counts = fit.problem.rows, spread_counts(fit, leverage)
     residuals = (rows.y - fit.fitted) * rows.root_weights * inflation(leverage)
@@ -95,7 +95,7 @@ def solve_system(fit: ModalFit, tolerance: float) -> ModalFit:
 
     The turns can oscillate, so each is relaxed by Aitken's factor (Irons and Tuck 1969).
     """
-    enough = max(tolerance, _EXACT)
+    enough = max(tolerance, EXACT)
     change = relaxation = 1.0
     fitted, steps = fit.fitted, list[Floats]()
     for turn in range(_MOST_TURNS):
