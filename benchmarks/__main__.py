@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("study", choices=STUDIES)
     parser.add_argument("--only", nargs="+", metavar="TABLE", help="run just these tables")
     parser.add_argument("--draws", type=int, help="replace each table's number of draws")
-    parser.add_argument("--seed", type=int, default=8623)
+    parser.add_argument("--seed", type=int, default=5417)
     parser.add_argument("--jobs", type=int, default=-1)
     parser.add_argument("--write", action="store_true", help="replace the tables in docs/figures")
     parser.add_argument("--dask", metavar="ADDRESS", help="run on this Dask scheduler's workers")

@@ -81,9 +81,6 @@ DEVELOPMENT = [
     Population("wooldridge/mlb1", "salary ~ years + gamesyr + hrunsyr", expmodel),
     Population("AER/NMES1988", "visits ~ chronic + age + school + insurance", expmodel),
     Population("MASS/Boston", "medv ~ lstat + rm + crim + ptratio", expmodel),
-]
-#: Tables that were first fitted after the estimator was finished.
-HELD_OUT = [
     Population("modeldata/ames", "Sale_Price ~ Gr_Liv_Area + Year_Built + Lot_Area + Central_Air"),
     Population("ISLR/College", "Grad_Rate ~ Outstate + Top10perc + Expend + Private"),
     Population("ISLR/Wage", "wage ~ age + year + jobclass + health_ins"),
@@ -98,6 +95,30 @@ HELD_OUT = [
     Population("wooldridge/airfare", "passen ~ lfare + ldist + concen", expmodel),
     Population("Ecdat/BudgetFood", "totexp ~ age + size + town", expmodel),
     Population("wooldridge/beauty", "wage ~ educ + exper + female + union + looks", expmodel),
+]
+#: Tables that were first fitted after the estimator was finished.
+HELD_OUT = [
+    Population("AER/CollegeDistance", "education ~ score + distance + tuition + gender"),
+    Population("AER/CreditCard", "expenditure ~ income + age + dependents + owner"),
+    Population("Ecdat/VietNamH", "lnmed ~ lntotal + age + educyr + hhsize + farm"),
+    Population("Ecdat/Star", "tmathssk ~ totexpk + classk + sex + freelunk"),
+    Population("ISLR/Credit", "Balance ~ Income + Limit + Cards + Student"),
+    Population("ISLR/Hitters", "Salary ~ Hits + Walks + Years + PutOuts"),
+    Population("mosaicData/SaratogaHouses", "price ~ livingArea + landValue + age + bathrooms"),
+    Population("mosaicData/Gestation", "wt ~ gestation + parity + age + ht"),
+    Population("mosaicData/TenMileRace", "net ~ age + sex"),
+    Population("openintro/bdims", "wgt ~ hgt + wai_gi + hip_gi + age"),
+    Population("palmerpenguins/penguins", "body_mass_g ~ flipper_length_mm + bill_depth_mm"),
+    Population("modeldata/credit_data", "Amount ~ Price + Time + Income + Assets"),
+    Population("ggplot2/midwest", "percbelowpoverty ~ percollege + perchsd + popdensity"),
+    Population("wooldridge/charity", "gift ~ mailsyear + giftlast + propresp"),
+    Population("nycflights13/flights", "arr_delay ~ dep_delay + distance + hour"),
+    Population("carData/Salaries", "salary ~ yrs_since_phd + discipline + sex", expmodel),
+    Population("wooldridge/htv", "wage ~ educ + abil + exper + urban", expmodel),
+    Population("wooldridge/kielmc", "rprice ~ larea + lland + age + nearinc + y81", expmodel),
+    Population("wooldridge/nbasal", "wage ~ points + rebounds + exper", expmodel),
+    Population("Ecdat/MedExp", "med ~ ndisease + linc + age + physlim", expmodel),
+    Population("Ecdat/Bwages", "wage ~ educ + exper", expmodel),
 ]
 PANELS = [
     Population("causaldata/castle", "l_homicide ~ post + unemployrt | sid + year", unit="sid"),

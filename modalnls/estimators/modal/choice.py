@@ -132,13 +132,14 @@ def _gain(fitted: Floats, whole: ModalFit, precision: Floats, kept: Mask) -> flo
 def _preferred(rival: ModalFit, whole: ModalFit) -> ModalFit:
     """Take the rival if a gap still separates most of the group, and its own rows prefer it."""
     problem, kept = rival.problem, rival.kept
-    aside = _hidden_group(whole, rival.fitted, rival.scale / problem.precision, _GAP)
     df = max(kept.sum() - len(rival.free) - problem.g.absorbed_df, 0)
+    scale = _pooled(rival.scale, whole.scale, df)
+    aside = _hidden_group(whole, rival.fitted, scale / problem.precision, _GAP)
     # A row keeps half of its other variance, or a noisy group's quietest rows would decide.
     precision = np.minimum(problem.precision, 2**0.5 * whole.problem.precision)
-    fall = _gain(rival.fitted, whole, precision / _pooled(rival.scale, whole.scale, df), kept)
-    clear = fall > special.chdtri(min(len(rival.free), (~kept).sum()) + 1, _LEVEL)
-    if not (clear and 2 * aside.sum() > (~kept).sum()):
+    critical = special.chdtri(min(len(rival.free), (~kept).sum()) + 1, _LEVEL)
+    confirmed = 2 * aside.sum() > (~kept).sum()
+    if not (confirmed and _gain(rival.fitted, whole, precision / scale, kept) > critical):
         return whole
     # A row that the rival could have predicted comes back, such as a good one far out in X.
     edges = EDGE * rival.scale * np.fmin(np.sqrt(1 + rival.prediction_variance()), _WIDEST)

@@ -4,7 +4,8 @@
 
 with z the studentized residual over v. F holds a constant, a curve's log fit, and three blocks: the
 log of the user's weights, an additive model's fit, and the columns. Each block's ridge shrinks it
-by James and Stein's factor.
+by James and Stein's factor. The log fit's coefficient, the power, has a normal prior, and is pulled
+to 0 by the odds that the spread is constant.
 """
 
 from collections.abc import Sequence

@@ -22,7 +22,32 @@ def test_contamination_does_not_move_the_fit(name):
         return near(draw.fit().params, draw.truth, 0.2)
 
     # These two clusters lie so near the other rows that the gap is sometimes missed.
-    assert_rate(trial, 0.85 if "y = 8" in name or "against" in name else 0.95)
+    assert_rate(trial, 0.9 if "y = 8" in name or "against" in name else 0.95)
+
+
+@pytest.mark.parametrize(
+    ("n", "bad", "rate"), [(100, 20, 0.85), (400, 120, 0.95), (3000, 600, 0.95)]
+)
+def test_a_group_six_deviations_up_leaves_the_fit_of_the_other_rows(n, bad, rate):
+    """Such a group is near enough to inflate the scale, and so to hide from the kernel."""
+
+    def trial(rng):
+        X = designs.with_constant(rng.normal(size=(n, 3)))
+        y = X @ [0, 1, 1, 0] + rng.normal(size=n) + 6 * (np.arange(n) < bad)
+        clean = PenalizedModalNLS(y[bad:], X[bad:]).fit(None)
+        return near(PenalizedModalNLS(y, X).fit(None).params, clean.params, 0.15)
+
+    assert_rate(trial, rate)
+
+
+def test_a_group_is_measured_in_its_own_rows_spread():
+    def trial(rng):
+        X, beta = designs.with_constant(rng.normal(scale=0.7, size=(400, 3))), [1, 0.5, 0.35, 0.25]
+        factors = np.r_[rng.normal(5, 0.5, 80), rng.lognormal(0, 0.5, 320)]
+        result = PenalizedModalNLS(np.exp(X @ beta) * factors, X, expmodel).fit(None)
+        return near(result.params, beta, 0.2)
+
+    assert_rate(trial, 0.9)
 
 
 @pytest.mark.parametrize("size", [1, 3, 40])

@@ -1,5 +1,7 @@
 """The system of equations and its sandwich, against plain versions written from the method page."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import statsmodels.api as sm
@@ -98,3 +100,12 @@ def test_the_classical_covariance_holds_under_a_fitted_spread(rng):
 @pytest.mark.parametrize("errors", ["normal", "t(3)", "mixture"])
 def test_long_tails_leave_no_gap(errors):
     assert_rate(lambda rng: designs.paper(rng, errors=errors).fit().record.fit.kept.all(), 0.99)
+
+
+@pytest.mark.parametrize("n", [100, 400])
+def test_selection_starts_from_the_spread_of_the_fit_with_every_term(rng, n):
+    """A curve's largest values have most of the leverage, and would seem the least noisy."""
+    draw = designs.paper(rng, n, 9)
+    draw = replace(draw, y=draw.y + 0.5 * np.exp(draw.X @ draw.truth) * rng.normal(size=n))
+    pilot, full = draw.fit().record.estimate.pilot, draw.fit(penalty=None)
+    assert np.abs(np.log(pilot.scale / pilot.problem.precision / full.row_scale)).mean() < 0.015
