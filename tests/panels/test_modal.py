@@ -19,7 +19,10 @@ fit = PenalizedModalNLS.from_formula
 
 @pytest.mark.parametrize("design", panels.DESIGNS)
 @pytest.mark.parametrize("periods", [2, 6])
+@pytest.mark.filterwarnings("ignore:No standard error is given")
 def test_the_slopes_are_found(design, periods):
+    """A draw in which one huge unit determines a slope has no error, and counts as a miss."""
+
     def trial(rng):
         result = panels.model(panels.panel(rng, design, periods, 1200 // periods), design).fit(
             **panels.CLUSTERED

@@ -11,7 +11,6 @@ import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats, Indices, Mask
-from modalnls.core.algebra import order_statistic
 from modalnls.core.losses import SmoothAbsolute
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
@@ -65,14 +64,17 @@ def robust_fit(problem: Problem, start: Start, free: Indices, rule: str) -> Moda
     return _preferred(solve_system(first_fit(rival, free, covariates, rule, ~aside), PILOT), whole)
 
 
+def _edge(df: float) -> float:
+    """Widen the edge to Student's quantile, for a scale with so many degrees of freedom."""
+    return float(special.stdtrit(max(df, 1), special.ndtr(EDGE)))
+
+
 def _reweighted(
     fit: Solution, scale: float, problem: Problem, free: Indices, rows: Mask | bool = True
 ) -> tuple[Solution, float]:
     """Refit to those of `rows` within the edge. Second comes a new row's standard deviation."""
     sizes, size = np.abs(problem.around(fit.fitted)) / scale, len(free) + problem.g.absorbed_df
-    # The scale has few degrees of freedom, so the edge is Student's.
-    df = max((rows & (sizes < EDGE)).sum() - size, 1)
-    inner = rows & (sizes < special.stdtrit(df, special.ndtr(EDGE)))
+    inner = rows & (sizes < _edge((rows & (sizes < EDGE)).sum() - size))
     weighted = fit.problem.with_spread(None, problem.multiplier * np.where(inner, 1.0, FAINT))
     fit = solve(
         Objective(weighted, SmoothAbsolute(2 * scale)),
@@ -95,8 +97,7 @@ def _hidden_group(whole: ModalFit, fitted: Floats, deviations: Floats, gap: floa
     rejected = (z > OUTLIER_CUTOFF) & (rows.untied > 0.5)
     # A row is far out in X, in the direction that matters, as far as the two fits differ there.
     moves = np.fmin(np.abs(whole.fitted - fitted) / deviations, HUGE) + 1e-9
-    inner = moves[z <= max(z.min(), EDGE)]
-    moves /= order_statistic(inner, int((1 - _LEVEL) * (len(inner) - 1)))
+    moves /= np.quantile(moves[z <= max(z.min(), EDGE)], 1 - _LEVEL, method="lower")
     aside = _beyond_gap(moves, rejected & (np.abs(rows.y - whole.fitted) < deviations * z / 2), gap)
     aside &= aside.mean() < _MOST_APART
     hidden = np.abs(whole.residuals) < whole.scale * z / 2
@@ -131,18 +132,18 @@ def _gain(fitted: Floats, whole: ModalFit, precision: Floats, kept: Mask) -> flo
 
 def _preferred(rival: ModalFit, whole: ModalFit) -> ModalFit:
     """Take the rival if a gap still separates most of the group, and its own rows prefer it."""
-    problem, kept = rival.problem, rival.kept
-    df = max(kept.sum() - len(rival.free) - problem.g.absorbed_df, 0)
-    scale = _pooled(rival.scale, whole.scale, df)
-    aside = _hidden_group(whole, rival.fitted, scale / problem.precision, _GAP)
+    kept = rival.kept
+    df = max(kept.sum() - len(rival.free) - rival.problem.g.absorbed_df, 0)
+    aside = _hidden_group(
+        whole, rival.fitted, rival.scale * _edge(df) / EDGE / rival.problem.precision, _GAP
+    )
     # A row keeps half of its other variance, or a noisy group's quietest rows would decide.
-    precision = np.minimum(problem.precision, 2**0.5 * whole.problem.precision)
-    critical = special.chdtri(min(len(rival.free), (~kept).sum()) + 1, _LEVEL)
-    confirmed = 2 * aside.sum() > (~kept).sum()
-    if not (confirmed and _gain(rival.fitted, whole, precision / scale, kept) > critical):
+    precision = np.minimum(rival.problem.precision, 2**0.5 * whole.problem.precision)
+    gain = _gain(rival.fitted, whole, precision / _pooled(rival.scale, whole.scale, df), kept)
+    chance = special.chdtrc(min(len(rival.free), (~kept).sum()) + 1, gain)
+    if not (chance < _LEVEL and 2 * aside.sum() > (~kept).sum()):
         return whole
     # A row that the rival could have predicted comes back, such as a good one far out in X.
     edges = EDGE * rival.scale * np.fmin(np.sqrt(1 + rival.prediction_variance()), _WIDEST)
-    kept = ~aside | (np.abs(rival.residuals) < edges)
-    rival = replace(rival, kept=kept).solved(rival.beta, rival.free, tolerance=ROUGH)
-    return solve_system(rival, PILOT)
+    rival = replace(rival, kept=~aside | (np.abs(rival.residuals) < edges))
+    return solve_system(rival.solved(rival.beta, rival.free, tolerance=ROUGH), PILOT)

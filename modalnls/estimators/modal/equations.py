@@ -12,7 +12,6 @@ estimate depends on h, whose noise then counts (Croux, Dhaene and Hoorelbeke 200
 from dataclasses import replace
 
 import numpy as np
-from numpy.linalg import lstsq
 
 from modalnls._typing import Floats
 from modalnls.core.algebra import crossed, factorize
@@ -23,6 +22,9 @@ from modalnls.estimators.modal.system import EXACT, spread_counts
 from modalnls.estimators.scale import HUGE, chi
 from modalnls.inference.equations import Equations
 
+# The Jacobian's singular values are near 1. One far below this means that the linearization has
+# failed, as where chi's slopes cancel, so its inverse is damped.
+_WEAK = 0.15
 # A spread whose only feature is the constant.
 _CONSTANT = Spread(
     np.arange(1), np.zeros(1), np.zeros((1, 1)), 1.0, np.arange(0), np.zeros(0), np.ones((3, 1))
@@ -61,11 +63,13 @@ def with_spread(fit: Fit, equations: Equations) -> Equations:
     )
     bread = np.block([[upper], [crossed(F, by_fit, J) + crossed(F, by_spread, drift), own]])
     bread[: len(J), : len(J)] += equations.bread
-    through_fit, through_gamma = np.split(lstsq(bread.T, upper.T, rcond=None)[0], [len(J)])
-    scores = through_gamma.T @ F * score
+    left, sizes, right = np.linalg.svd(bread)
+    passing = left * (sizes**3 / (sizes**4 + _WEAK**4)) @ right @ upper.T
+    scores = passing[len(J) :].T @ F * score
     # The scores' sum is the ridge's pull, which is no noise.
     scores = (scores - (scores @ counts)[:, None] / counts.sum()) * (counts * fit.scale)
     passed = (
-        equations.scores @ through_fit + (scores - through_gamma.T @ absorbed * equations.psi).T
+        equations.scores @ passing[: len(J)]
+        + (scores - passing[len(J) :].T @ absorbed * equations.psi).T
     )
     return replace(equations, passed_on=equations.passed_on - passed)

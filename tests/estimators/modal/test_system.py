@@ -10,6 +10,7 @@ from scipy import optimize, stats
 
 from benchmarks import designs
 from modalnls import PenalizedModalNLS, expmodel
+from tests.reference import load
 from tests.seeds import assert_rate
 
 CENTRE = np.divide(
@@ -109,3 +110,13 @@ def test_selection_starts_from_the_spread_of_the_fit_with_every_term(rng, n):
     draw = replace(draw, y=draw.y + 0.5 * np.exp(draw.X @ draw.truth) * rng.normal(size=n))
     pilot, full = draw.fit().record.estimate.pilot, draw.fit(penalty=None)
     assert np.abs(np.log(pilot.scale / pilot.problem.precision / full.row_scale)).mean() < 0.015
+
+
+def test_a_nearly_singular_system_does_not_blow_up_the_errors():
+    """On the census, the spread's feedback nearly cancels the bread. R's nls gives 440.8 (35.0)."""
+    result = PenalizedModalNLS.from_formula(
+        "population ~ a * expit((year - b) / c)",
+        load("carData/USPop"),
+        start={"a": 400, "b": 1950, "c": 40},
+    ).fit()
+    assert 35.0 / 3 < result.bse["a"] < 35.0 * 3
