@@ -263,7 +263,7 @@ CURVES = [
         rows="Herbicide == 'Glyphosate'",
     ),
 ]
-HELD_OUT = [*REGRESSIONS[2::3], *CURVES[2::3]]
+HELD_OUT = [*REGRESSIONS[2::3], *CURVES[5::3]]
 DEVELOPMENT = [case for case in (*REGRESSIONS, *CURVES) if case not in HELD_OUT]
 
 

@@ -96,7 +96,7 @@ def _hidden_group(whole: ModalFit, fitted: Floats, deviations: Floats, gap: floa
     # A response that many rows share is a part of the distribution.
     rejected = (z > OUTLIER_CUTOFF) & (rows.untied > 0.5)
     # A row is far out in X, in the direction that matters, as far as the two fits differ there.
-    moves = np.fmin(np.abs(whole.fitted - fitted) / deviations, HUGE) + 1e-9
+    moves = np.fmin(np.abs(whole.fitted - fitted) * rows.root_weights / whole.scale, HUGE) + 1e-9
     moves /= np.quantile(moves[z <= max(z.min(), EDGE)], 1 - _LEVEL, method="lower")
     aside = _beyond_gap(moves, rejected & (np.abs(rows.y - whole.fitted) < deviations * z / 2), gap)
     aside &= aside.mean() < _MOST_APART

@@ -211,3 +211,14 @@ def test_the_highest_doses_have_a_say_in_the_curve():
     result = fit(formula, leaves, start=start).fit()
     assert result.converged
     assert (abs(result.params - squares.params) < 1.5 * squares.bse).all()
+
+
+@pytest.mark.parametrize("c", [150, 200, 250, 300])
+def test_a_curves_smallest_rows_are_not_far_out_in_x(c):
+    """They have the least spread, so any two fits differ there by many of their deviations."""
+    model = fit(
+        "Press ~ a * exp(b * Temp / (c + Temp))",
+        load("MASS/steam"),
+        start={"a": 5, "b": 20, "c": c},
+    )
+    assert not model.fit().outliers.any()
