@@ -33,7 +33,9 @@ _LEVEL = 0.01
 # Few rows can fit closely by chance, so their variance is pooled with so many of the other fit's.
 _POOLED_ROWS = 2
 # A larger group that lies apart in X is a part of the design.
-_MOST_APART = 0.4
+_MOST_APART = 1 / 3
+# Below this, a tenth of the rows share a response, which is then a part of its distribution.
+_UNTIED = 0.975
 
 
 def robust_fit(problem: Problem, start: Start, free: Indices, rule: str) -> ModalFit:
@@ -53,8 +55,10 @@ def robust_fit(problem: Problem, start: Start, free: Indices, rule: str) -> Moda
     df = max(len(problem) / 2 - len(free) - problem.g.absorbed_df / 2, 0)
     rival, scale = _reweighted(rival, _pooled(scale, whole.scale, df), problem, free)
     # The rival has no spread of its own yet, so it is tried with a constant one and the other's.
-    aside = _hidden_group(whole, rival.fitted, scale / problem.precision, _TRIED)
-    aside |= _hidden_group(whole, rival.fitted, scale / whole.problem.precision, _TRIED)
+    aside = np.logical_or(
+        _hidden_group(whole, rival.fitted, scale / problem.precision, _TRIED),
+        _hidden_group(whole, rival.fitted, scale / whole.problem.precision, _TRIED),
+    )
     # The rival is solved only if its start already suits the other rows better.
     if not (
         aside.any()
@@ -93,14 +97,13 @@ def _hidden_group(whole: ModalFit, fitted: Floats, deviations: Floats, gap: floa
     """Mark the rows beyond a gap that these values reject, and the fit to all rows half hides."""
     rows = whole.problem.rows
     z = np.fmin(np.abs(rows.y - fitted) / deviations, HUGE) + 1e-9
-    # A response that many rows share is a part of the distribution.
-    rejected = (z > OUTLIER_CUTOFF) & (rows.untied > 0.5)
+    rejected = z > OUTLIER_CUTOFF
     # A row is far out in X, in the direction that matters, as far as the two fits differ there.
     moves = np.fmin(np.abs(whole.fitted - fitted) * rows.root_weights / whole.scale, HUGE) + 1e-9
     moves /= np.quantile(moves[z <= max(z.min(), EDGE)], 1 - _LEVEL, method="lower")
     aside = _beyond_gap(moves, rejected & (np.abs(rows.y - whole.fitted) < deviations * z / 2), gap)
     aside &= aside.mean() < _MOST_APART
-    hidden = np.abs(whole.residuals) < whole.scale * z / 2
+    hidden = (np.abs(whole.residuals) < whole.scale * z / 2) & (rows.untied > _UNTIED)
     aside |= hidden & _beyond_gap(z / EDGE, hidden & rejected, gap)
     return np.asarray(aside & (aside.mean() < 0.5))
 

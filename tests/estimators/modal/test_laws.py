@@ -106,7 +106,7 @@ def test_dummies_and_absorbed_effects_agree(units, periods, seed, g):
 
 
 def test_deleting_an_ordinary_row_moves_nothing():
-    """At the claimed rate of 0.3%, three jumps in these 84 trials have a chance of 0.2%."""
+    """At the claimed rate of 0.3%, three jumps in these 90 trials have a chance of 0.3%."""
     trials = [
         populations.trial(population, 300, generator(seed))
         for population in populations.DEVELOPMENT

@@ -5,10 +5,12 @@ from numpy.testing import assert_allclose
 
 from benchmarks import designs, robustness
 from modalnls import (
+    ModalNLSWarning,
     PenalizedModalNLS,
     expmodel,
     linear,
 )
+from tests.reference import load
 from tests.samples import near
 from tests.seeds import assert_rate, generator
 
@@ -154,5 +156,30 @@ def test_groups_do_not_sink_under_strong_skew():
             and near(result.params.iloc[:5], effects[:5], 0.5)
             and below.between(0.15, 0.85).all()
         )
+
+    assert_rate(trial)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.3])
+def test_many_copies_of_one_bad_leverage_point(share):
+    def trial(rng):
+        X = designs.with_constant(rng.normal(size=(300, 3)))
+        y, bad = X @ [0, 1, 1, 0] + rng.normal(size=300), int(300 * share)
+        y[:bad], X[:bad] = -2, [1, 4, 2, 0]
+        with pytest.warns(ModalNLSWarning):
+            return near(PenalizedModalNLS(y, X).fit(None).params, [0, 1, 1, 0], 0.3)
+
+    assert_rate(trial)
+
+
+def test_a_censored_response_is_not_set_aside():
+    """A fifth of the balances are 0, and most of those lie far above the line of the others."""
+    table = load("ISLR/Credit")
+
+    def trial(rng):
+        rows = table.sample(300, replace=True, random_state=rng, ignore_index=True)
+        model = PenalizedModalNLS.from_formula("Balance ~ Income + Limit + Cards + Student", rows)
+        with pytest.warns(ModalNLSWarning):
+            return "set aside" not in " ".join(model.fit(None).summary().notes)
 
     assert_rate(trial)
