@@ -43,10 +43,7 @@ class Dummies:
 
     def weighted(self, weights: Floats) -> Any:
         """Return the sparse matrix of the dummies, with each row times its weight."""
-        values = np.repeat(weights, len(self.places))
-        return sparse.csr_matrix(
-            (values, self._matrix.indices, self._matrix.indptr), self._matrix.shape
-        )
+        return _incidence(self.places, self.size, weights)
 
     def with_average(self, effects: Floats) -> Floats:
         """Append the effect of an average level, to a vector or to each column of a matrix."""
@@ -58,7 +55,7 @@ class Dummies:
 
     @cached_property
     def _matrix(self) -> Any:
-        return _incidence(self.places, self.size, np.ones(len(self.units)))
+        return self.weighted(np.ones(len(self.units)))
 
     @cached_property
     def _transpose(self) -> Any:

@@ -31,7 +31,7 @@ _CONSTANT = Spread(
 )
 
 
-def with_spread(fit: Fit, equations: Equations) -> Equations:
+def stack_spread(fit: Fit, equations: Equations) -> Equations:
     """Add to each row's scores what it passes on to the estimate through the bandwidths."""
     spread = fit.spread if isinstance(fit.spread, Spread) else _CONSTANT
     counts = spread_counts(fit, leverage := fit.leverage_within(EXACT))

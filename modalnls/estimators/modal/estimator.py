@@ -14,7 +14,7 @@ from modalnls.estimators.base import PILOT, REJECTED, Estimator, Start, TuningCu
 from modalnls.estimators.modal import bandwidth as bandwidths
 from modalnls.estimators.modal.choice import robust_fit
 from modalnls.estimators.modal.covariates import Covariates
-from modalnls.estimators.modal.equations import with_spread
+from modalnls.estimators.modal.equations import stack_spread
 from modalnls.estimators.modal.spread import SpreadEquations
 from modalnls.estimators.modal.system import ModalFit, first_fit, solve_system, spread_counts
 from modalnls.estimators.scale import efficient_scale
@@ -80,7 +80,7 @@ class ModalRegression(Estimator):
 
     def with_tuning(self, fit: Fit, equations: Equations) -> Equations:
         tuned = self.bandwidth_rule == "auto" and not self.is_exact(fit)
-        return with_spread(fit, equations) if tuned else equations
+        return stack_spread(fit, equations) if tuned else equations
 
     def bandwidth(self, fit: Fit) -> float:
         assert isinstance(fit.loss, Modal)
