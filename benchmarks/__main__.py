@@ -12,6 +12,7 @@ from benchmarks.table import render
 STUDIES = (
     "populations",
     "selection",
+    "after_selection",
     "robustness",
     "small_samples",
     "limits",

@@ -93,12 +93,12 @@ def thread_warnings(action: Literal["error", "ignore"]) -> Iterator[None]:
             filters.remove(entry)
 
 
-def listing(items: Iterable[object], limit: int = 8) -> str:
+def listing(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:
     """Join names for a message, counting those past `limit`."""
     names = [str(item) for item in items]
     if len(names) > limit:
-        return f"{', '.join(names[:limit])} and {len(names) - limit} more"
-    return ", ".join(names)
+        return f"{separator.join(names[:limit])} and {len(names) - limit} more"
+    return separator.join(names)
 
 
 def unknown(kind: str, name: object, known: Iterable[object]) -> str:

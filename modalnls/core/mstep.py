@@ -53,6 +53,10 @@ class Shrinkage:
         """Return the penalty, on the scale of the summed loss."""
         return self.weight * float(self.penalty.value(self.sizes(beta), self.alphas).sum())
 
+    def hessian(self, beta: Floats) -> Floats:
+        """Return the second derivative of `value`, along the terms that are not zero."""
+        return _differentiate(self, beta, np.zeros_like(self.metric))[3][0]
+
 
 def m_step(
     gram: Floats,

@@ -189,6 +189,8 @@ class Term(NamedTuple):
     aliases: tuple[str, ...] = ()
     #: For a lone factor: its levels, and the row of the design matrix for each.
     coding: tuple[tuple[Any, ...], Floats] | None = None
+    #: The factors of the other terms, if it is a product or a power of them.
+    made_of: frozenset[str] = frozenset()
 
 
 class Instruments(NamedTuple):

@@ -1,8 +1,8 @@
 """An estimator is a loss, with the way to start and tune it, and what there is to say about it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -30,14 +30,14 @@ class Start:
     """What is known before a fit of `size` parameters.
 
     `exact` replaces the search. No row is far out in the `categorical` columns, and the spread
-    does not follow the `ignored`.
+    does not follow the `ignored`. Each of those has the columns that stand in for it.
     """
 
     size: int
     hint: Floats | None = None
     exact: Floats | None = None
     categorical: Sequence[int] = ()
-    ignored: Sequence[int] = ()
+    ignored: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
     def guesses(self, problem: Problem, free: Indices) -> list[Floats]:
         """List the hint, then the mean function's own guesses, with zeros outside `free`."""
@@ -63,6 +63,11 @@ class Estimator(ABC):
     #: The summary's heading, if not the model's.
     title = ""
 
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """What a table of several models calls it."""
+
     @abstractmethod
     def pilot(self, problem: Problem, start: Start, free: Indices, tolerance: float) -> Fit:
         """Find and tune the fit from nothing."""
@@ -73,6 +78,10 @@ class Estimator(ABC):
 
     def polish(self, fit: Fit, shrinkage: Shrinkage | None = None) -> Fit:
         """Finish a fit that was solved at fixed tuning."""
+        return fit
+
+    def reweighted(self, fit: Fit, start: Start, free: Indices) -> Fit:
+        """Give the rows the leverage weights that they would have with the parameters at `free`."""
         return fit
 
     def objective(self, fit: Fit) -> float:

@@ -26,6 +26,10 @@ class LeastSquares(Estimator):
 
     loss: Loss = field(default_factory=Squared)
 
+    @property
+    def label(self) -> str:
+        return "Least squares" if isinstance(self.loss, Squared) else type(self.loss).__name__
+
     def pilot(self, problem: Problem, start: Start, free: Indices, tolerance: float) -> Fit:
         guesses = start.guesses(problem, free) if start.exact is None else [start.exact]
         moved = free if start.exact is None else free[:0]

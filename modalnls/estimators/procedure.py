@@ -85,6 +85,8 @@ class Estimate:
         With instruments, each endogenous column's first stage.
     selection : Procedure or None
         What led from the pilot to this fit, with the terms that it could drop.
+    curvature : ndarray or None
+        With a given alpha, the penalty's second derivative by the selected parameters.
     """
 
     fit: Fit
@@ -100,6 +102,7 @@ class Estimate:
     doubts: tuple[str, ...] = ()
     first: tuple[Fit, ...] = field(default=(), repr=False)
     selection: "Procedure | None" = field(default=None, repr=False)
+    curvature: Floats | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -255,8 +258,8 @@ class Procedure:
         trace = partial(_trace, path, criterion, options.criterion == "cv")
         if options.alpha is not None:
             beta = pilot.beta if self.start.exact is None else self.start.exact
-            fit, shrunk = _penalized(path, options.alpha, beta, estimator)
-            return Estimate(fit, shrunk, options.alpha, trace, pilot=pilot)
+            found = _penalized(path, options.alpha, beta, estimator)
+            return replace(found, trace=trace, pilot=pilot)
         if options.criterion == "cv":
             alphas, params, _, converged = _trace(path, criterion)
             position, losses = cross_validate(path, alphas, options.cov_type)
@@ -279,11 +282,11 @@ class Procedure:
 
 @np.errstate(all="ignore")
 def _solved_at(path: Path, alpha: float, estimator: Estimator) -> Floats:
-    return _penalized(path, alpha, path.pilot.beta, estimator)[0].beta
+    return _penalized(path, alpha, path.pilot.beta, estimator).fit.beta
 
 
-def _penalized(path: Path, alpha: float, beta: Floats, estimator: Estimator) -> tuple[Fit, Mask]:
-    """Solve at `alpha` exactly, and mark the parameters that are still shrunk."""
+def _penalized(path: Path, alpha: float, beta: Floats, estimator: Estimator) -> Estimate:
+    """Solve at `alpha` exactly."""
     terms, exempt = path.terms, Support()
     if extra := terms.nonzero(beta) - path.working:
         path = replace(path, working=path.working | extra)
@@ -300,7 +303,10 @@ def _penalized(path: Path, alpha: float, beta: Floats, estimator: Estimator) -> 
     slopes = path.penalty.derivative(shrinkage.sizes(fit.beta[path.free]), shrinkage.alphas)
     shrunk = np.zeros(terms.size, dtype=bool)
     shrunk[path.free] = ((slopes > 0) @ shrinkage.members > 0) & (fit.beta[path.free] != 0)
-    return replace(fit, free=terms.free(terms.closed(terms.nonzero(fit.beta)))), shrunk
+    free = terms.free(terms.closed(terms.nonzero(fit.beta)))
+    kept = np.searchsorted(path.free, free)
+    curvature = shrinkage.hessian(fit.beta[path.free])[np.ix_(kept, kept)]
+    return Estimate(replace(fit, free=free), shrunk, alpha, curvature=curvature)
 
 
 @np.errstate(all="ignore")

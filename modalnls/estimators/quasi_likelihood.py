@@ -23,6 +23,10 @@ class QuasiLikelihood(LeastSquares):
 
     title = "Penalized Quasi-Likelihood Results"
 
+    @property
+    def label(self) -> str:
+        return f"Quasi-{self.loss.family}"
+
     def pilot(self, problem: Problem, start: Start, free: Indices, tolerance: float) -> Fit:
         g = problem.g.full if isinstance(problem.g, Restricted) else problem.g
         if isinstance(g, IndexFunction) and start.hint is None:

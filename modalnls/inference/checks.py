@@ -13,10 +13,10 @@ from modalnls.core.rows import representative
 from modalnls.inference.covariances import CovarianceType
 from modalnls.inference.equations import Equations
 from modalnls.inference.sandwich import BlindSpots, inverse_bread
+from modalnls.inference.variance import Variance
 
 # An added constant is offered as the cure only on evidence at this level.
 _CURE_LEVEL = 0.001
-_GROSS = 6.0
 
 
 class FormTest(NamedTuple):
@@ -66,12 +66,8 @@ def _score_test(equations: Equations, extra: Floats, kind: CovarianceType) -> tu
 
 
 def skewness(fit: Fit) -> float:
-    """Return the residuals' octile skewness if it is both large and significant, else 0."""
-    residuals = representative(fit.residuals[fit.kept], fit.used.rows.counts)
-    # Outliers on one side have no weight, so they do not move the centre that is estimated.
-    residuals = residuals[np.abs(residuals) < _GROSS * fit.scale]
-    if not len(residuals):
-        return 0.0
+    """Return the octile skewness of all rows' residuals if it is large and significant, else 0."""
+    residuals = representative(np.nan_to_num(fit.residuals), fit.problem.rows.counts)
     low, middle, high = np.quantile(residuals, [0.125, 0.5, 0.875])
     if not high > low:
         return 0.0
@@ -93,14 +89,19 @@ def _tangent(smaller: Fit, kept: Indices, larger: Fit) -> Floats:
 
 
 def nested_test(
-    larger: Fit, free: Indices, smaller: Fit, kept: Indices, kind: CovarianceType, allowance: Floats
+    larger: Fit,
+    free: Indices,
+    smaller: Fit,
+    kept: Indices,
+    kind: CovarianceType,
+    variance: Variance,
 ) -> tuple[float, float, float]:
     """Return F and its degrees of freedom for two fits that share one loss, spread and rows.
 
     Twice the rise in loss is put on the chi-squared scale by the sandwich, along the direction
     in which the fits differ. A robust sandwich takes its scores from the smaller fit, as a score
-    test does, which holds the size better where few rows or clusters decide. `allowance` is the
-    root of what selection adds to it.
+    test does, which holds the size better where few rows or clusters decide. `variance` is the
+    larger fit's, and says what selection adds.
     """
     equations = Equations.of(larger, free)
     observed = kind.corrected(equations)
@@ -108,8 +109,6 @@ def nested_test(
     if kind.robust:
         psi = larger.padded(smaller.terms.psi)
         observed = replace(equations, psi=psi, passed_on=-(psi @ equations.basis) / len(psi))
-    allowance = equations.from_parameters @ allowance
-    inner = inverse @ kind.meat(observed) @ inverse + allowance @ allowance.T
     weighted = equations.basis.T * equations.weight
     tangent = _tangent(smaller, kept, larger) * larger.kept[:, None]
     tangent = weighted @ (tangent @ factorize(tangent, equations.weight)[0])
@@ -120,7 +119,8 @@ def nested_test(
     if overlap.min(initial=1.0) < 0.9:
         raise ValueError("The restricted model is not nested in this one.")
     lost = vectors[:, tangent.shape[1] :]
-    if BlindSpots.of(equations, kind).marks(lost.T @ equations.from_parameters).any():
+    contrasts = lost.T @ equations.from_parameters
+    if BlindSpots.of(equations, kind).marks(contrasts).any():
         raise ValueError(
             "The models differ in an effect that rests on a single cluster or row, so this "
             "covariance cannot test it."
@@ -128,7 +128,9 @@ def nested_test(
     gap = larger.fitted - smaller.fitted
     gap = np.where(equations.weight > 0, gap * larger.problem.precision, 0.0)
     effect = lost.T @ (weighted @ gap)
-    nominal, robust = lost.T @ inverse @ lost, lost.T @ inner @ lost
+    allowance = contrasts @ variance.mapped(lambda root: root[free]).joint_allowance(contrasts)
+    nominal = lost.T @ inverse @ lost
+    robust = lost.T @ inverse @ kind.meat(observed) @ inverse @ lost + allowance @ allowance.T
     forecast, wald = (effect @ solve_gram(matrix, effect) for matrix in (nominal, robust))
     rise = max(2 * (smaller.terms.rho.sum() - larger.terms.rho.sum()), 0.0)
     if df > kind.df(equations):

@@ -31,7 +31,7 @@ class Equations:
     psi, weight, curvature : ndarray, shape (n,)
         The loss's terms.
     ridge : ndarray, shape (k, k)
-        What the mean function's ridge adds to the bread.
+        What the mean function's ridge, or a penalty, adds to the bread.
     collinear : ndarray of bool
         The parameters that take part in a linear dependence.
     classical_df : int
@@ -102,7 +102,10 @@ class Equations:
     @property
     def scores(self) -> Floats:
         """Each row's part of the equations."""
-        return self.psi[:, None] * (self.basis - self.taken) + self.passed_on
+        scores = self.basis - self.taken
+        scores *= self.psi[:, None]
+        scores += self.passed_on
+        return scores
 
     @cached_property
     def bread(self) -> Floats:

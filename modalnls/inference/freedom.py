@@ -6,12 +6,14 @@ several. No matrix has a cluster's rows on both sides unless they are fewer than
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 from modalnls._typing import Floats, Indices
+from modalnls.core.algebra import inverse_root
 from modalnls.inference.equations import FULL_LEVERAGE, Equations
 
 # Among this many clusters with leverages below this, a first-order correction is right to 1e-6.
@@ -87,9 +89,17 @@ class Spectrum:
             sums[clusters] += np.einsum("grk,gr->gk", factors, gain * along)
         return sums
 
-    def padded(self, contrasts: Floats) -> Floats:
+    @property
+    def _size(self) -> int:
+        return int(self.batches[0].factors.shape[2])
+
+    @property
+    def _count(self) -> int:
+        return sum(len(batch.clusters) for batch in self.batches)
+
+    def _padded(self, contrasts: Floats) -> Floats:
         """Give no weight to the further columns that absorbed effects have added to the basis."""
-        return np.pad(contrasts, [(0, self.batches[0].factors.shape[2] - len(contrasts)), (0, 0)])
+        return np.pad(contrasts, [(0, self._size - len(contrasts)), (0, 0)])
 
     def _parts(self, contrasts: Floats) -> Iterator[tuple[Floats, Floats]]:
         """Yield each cluster's corrected weights on its errors, and their fitted part."""
@@ -97,44 +107,78 @@ class Spectrum:
             weights = (factors @ contrasts) * self._inflation(values)[..., None]
             yield weights, factors.swapaxes(1, 2) @ weights
 
-    def single(self, contrasts: Floats) -> Floats:
-        """Return Satterthwaite's degrees of freedom for each column of `contrasts`.
+    def _forms(self, contrasts: Floats, product: str) -> Iterator[tuple[Floats, Floats, Floats]]:
+        """Yield the variance estimate as a form in the errors: diag(total) + left @ right'.
 
-        They assume independent errors. Where a correlation within clusters would call for a clearly
-        wider 95% interval, as when one cluster is huge, they are lowered to give that interval
-        (after Imbens and Kolesar 2016).
+        The first takes the errors as independent, and any second as correlated. `product` says
+        which products of the contrasts `total` holds.
         """
-        size, count = contrasts.shape
-        order = np.concatenate([batch.clusters for batch in self.batches])
-        if count > 1 and 4 * count * size * len(order) > _MOST_CELLS:
-            halves = np.array_split(contrasts, 2, axis=1)
-            return np.concatenate([self.single(half) for half in halves])
-        parts = [((weights**2).sum(axis=1), fitted) for weights, fitted in self._parts(contrasts)]
+        parts = [(np.einsum(product, w, w), fitted) for w, fitted in self._parts(contrasts)]
         total, fitted = (np.concatenate(part) for part in zip(*parts, strict=True))
-        total, fitted = total.T, np.ascontiguousarray(fitted.transpose(2, 0, 1))
-        df = _satterthwaite(total, fitted, -fitted)[1]
-        if self.shared is None:
-            return df
-        shared, own = self.shared[order], (self.corrected(self.shared)[order] @ contrasts).T
-        cross = own[..., None] * shared
-        left = np.concatenate([fitted, cross], axis=2)
-        right = np.concatenate([fitted @ (shared.T @ shared) - fitted - cross, -fitted], axis=2)
-        expected, fewer = _satterthwaite(total + own**2, left, right)
-        shortfall = (1 + ((shared @ contrasts) ** 2).sum(axis=0)) / np.maximum(expected, 1e-9)
-        needed = np.sqrt(shortfall) * special.stdtrit(np.fmax(fewer, 1), 0.975) / _CLEARLY_WIDER
-        grid = np.geomspace(1e4, 1, 200)
-        return np.fmin(df, np.interp(needed, special.stdtrit(grid, 0.975), grid, left=np.inf))
+        fitted = np.ascontiguousarray(fitted.transpose(2, 0, 1))
+        yield total, fitted, -fitted
+        if self.shared is not None:
+            order = np.concatenate([batch.clusters for batch in self.batches])
+            shared = self.shared[order]
+            own = self.corrected(self.shared)[order] @ contrasts
+            cross = own.T[..., None] * shared
+            left = np.concatenate([fitted, cross], axis=2)
+            right = np.concatenate([fitted @ (shared.T @ shared) - fitted - cross, -fitted], axis=2)
+            yield total + np.einsum(product, own[:, None], own[:, None]), left, right
+
+    def moments(self, contrasts: Floats) -> Floats:
+        """Return, for each law of the errors, the contrasts' variances and their estimates' law.
+
+        That is the true variance, the estimate's mean, and half of the estimate's variance.
+        """
+        contrasts = self._padded(contrasts)
+        size, count = contrasts.shape
+        if count > 1 and 4 * count * size * self._count > _MOST_CELLS:
+            halves = np.array_split(contrasts, 2, axis=1)
+            return np.concatenate([self.moments(half) for half in halves], axis=2)
+        found = []
+        forms = self._forms(contrasts, "gra,gra->ga")
+        for truth, (total, left, right) in zip(self.truths, forms, strict=True):
+            own = np.einsum("jgk,jgk->gj", left, right)
+            wide = left.shape[1] < left.shape[2]
+            product = left @ right.swapaxes(1, 2) if wide else left.swapaxes(1, 2) @ right
+            squares = np.einsum("jab,jba->j", product, product)
+            squares += (total * (total + 2 * own)).sum(axis=0)
+            true = (contrasts * (truth @ contrasts)).sum(axis=0)
+            found.append([true, (total + own).sum(axis=0), squares])
+        return np.array(found)
+
+    @cached_property
+    def truths(self) -> Floats:
+        """The estimates' covariance under each law."""
+        shared = [] if self.shared is None else [self.shared.T @ self.shared]
+        return np.eye(self._size) + np.array([np.zeros((self._size,) * 2), *shared])
+
+    def condensed(self, size: int) -> "Spectrum | SummedSpectrum":
+        """Sum over the clusters for contrasts of `size` entries, if that leaves fewer numbers."""
+        held = sum(batch.factors.size for batch in self.batches)
+        if size**4 > held or size * self._size * max(self._count, size * self._size) > _MOST_CELLS:
+            return self
+        means, tensors = [], []
+        for total, left, right in self._forms(self._padded(np.eye(size)), "gra,grb->gab"):
+            own = np.einsum("agi,bgi->gab", left, right)
+            sides = (np.tensordot(side, side, (1, 1)) for side in (left, right))
+            tensor = np.einsum("aicj,bidj->abcd", *sides, optimize=True)
+            tensor += np.tensordot(total + own, total + own, (0, 0))
+            tensors.append(tensor - np.tensordot(own, own, (0, 0)))
+            means.append((total + own).sum(axis=0))
+        return SummedSpectrum(self.truths[:, :size, :size], np.array(means), np.array(tensors))
 
     def joint(self, contrasts: Floats) -> float:
         """Return the degrees of freedom of the Wishart law nearest to their covariance's."""
-        (size, q), count = contrasts.shape, sum(len(batch.clusters) for batch in self.batches)
+        contrasts = self._padded(contrasts)
+        (size, q), count = contrasts.shape, self._count
         if max((min(size, count) * q) ** 2, size * count * q) > 4 * _MOST_CELLS:
-            return float(1 / np.mean(1 / np.maximum(self.single(contrasts), 1)))
+            return float(1 / np.mean(1 / np.maximum(_satterthwaite(self.moments(contrasts)), 1)))
         parts = [(w.swapaxes(1, 2) @ w, fitted) for w, fitted in self._parts(contrasts)]
         total, fitted = (np.concatenate(part) for part in zip(*parts, strict=True))
         own = fitted.swapaxes(1, 2) @ fitted
-        values, vectors = np.linalg.eigh((total - own).sum(axis=0))
-        whiten = vectors / np.sqrt(np.maximum(values, 1e-300))
+        whiten = inverse_root((total - own).sum(axis=0))
         total, own, fitted = whiten.T @ total @ whiten, whiten.T @ own @ whiten, fitted @ whiten
         if size < count:
             cross = np.tensordot(fitted, fitted, (0, 0))
@@ -148,22 +192,51 @@ class Spectrum:
         return float(q * (q + 1) / variance)
 
 
+class SummedSpectrum(NamedTuple):
+    """What `Spectrum.moments` and `joint` need, summed over the clusters so that it shows none.
+
+    Each part has an entry for each law of the errors.
+    """
+
+    truths: Floats
+    means: Floats
+    tensors: Floats
+
+    def moments(self, contrasts: Floats) -> Floats:
+        """As in `Spectrum`."""
+        pairs = (contrasts[:, None] * contrasts).reshape(-1, contrasts.shape[1])
+        true, mean, half = (pairs.T @ part.reshape(len(part), len(pairs), -1) for part in self)
+        return np.stack([true[..., 0], mean[..., 0], (half * pairs.T).sum(axis=2)], axis=1)
+
+    def joint(self, contrasts: Floats) -> float:
+        """As in `Spectrum`."""
+        whitened = contrasts @ inverse_root(contrasts.T @ self.means[0] @ contrasts)
+        both, q = whitened @ whitened.T, contrasts.shape[1]
+        paths = ("abcd,ad,bc->", "abcd,ab,cd->")
+        return float(q * (q + 1) / sum(np.einsum(p, self.tensors[0], both, both) for p in paths))
+
+
 def cluster_sums(values: Floats, codes: Indices) -> Floats:
     """Sum each column within clusters."""
     sums = [np.bincount(codes, column) for column in values.T]
     return np.array(sums, dtype=float).reshape(-1, codes.max() + 1).T
 
 
-def _satterthwaite(diagonal: Floats, left: Floats, right: Floats) -> tuple[Floats, Floats]:
-    """Return the mean and the degrees of freedom of each form diag(diagonal) + left @ right'."""
-    own = np.einsum("jgk,jgk->jg", left, right)
-    wide = left.shape[1] < left.shape[2]
-    product = left @ right.swapaxes(1, 2) if wide else left.swapaxes(1, 2) @ right
-    squares = (diagonal * (diagonal + 2 * own)).sum(axis=1) + np.einsum(
-        "jab,jba->j", product, product
-    )
-    mean = (diagonal + own).sum(axis=1)
-    return mean, mean**2 / np.maximum(squares, 1e-300)
+def _satterthwaite(moments: Floats) -> Floats:
+    """Return Satterthwaite's degrees of freedom for each contrast.
+
+    They assume independent errors. Where a correlation within clusters would call for a clearly
+    wider 95% interval, as when one cluster is huge, they are lowered to give that interval
+    (after Imbens and Kolesar 2016).
+    """
+    true, mean, squares = moments.swapaxes(0, 1)
+    df = mean**2 / np.maximum(squares, 1e-300)
+    if len(df) == 1:
+        return np.asarray(df[0])
+    shortfall = true[1] / np.maximum(mean[1], 1e-9)
+    needed = np.sqrt(shortfall) * special.stdtrit(np.fmax(df[1], 1), 0.975) / _CLEARLY_WIDER
+    grid = np.geomspace(1e4, 1, 200)
+    return np.fmin(df[0], np.interp(needed, special.stdtrit(grid, 0.975), grid, left=np.inf))
 
 
 @dataclass(frozen=True)
@@ -176,19 +249,16 @@ class Freedom:
         Those of every contrast, unless they depend on the design.
     spectra, to_parameters
         The design of each set of clusters, and the map from its basis.
-    own : ndarray or None
-        Each parameter's, once the design has gone with the data.
     """
 
     typical: float
-    spectra: tuple[Spectrum, ...] = ()
+    spectra: tuple[Spectrum | SummedSpectrum, ...] = ()
     to_parameters: Floats | None = None
-    own: Floats | None = None
 
     @property
     def varies(self) -> bool:
         """Whether contrasts differ in their degrees of freedom."""
-        return bool(self.spectra) or self.own is not None
+        return bool(self.spectra)
 
     def _in_basis(self, contrasts: Floats) -> Floats:
         assert self.to_parameters is not None
@@ -197,33 +267,33 @@ class Freedom:
 
     def single(self, contrasts: Floats) -> Floats:
         """Return each contrast's own."""
-        if self.own is not None:
-            return np.where(contrasts != 0, self.own, np.inf).min(axis=1, initial=self.typical)
         if not (self.spectra and contrasts.size):
             return np.full(len(contrasts), float(self.typical))
         inside = self._in_basis(contrasts)
-        return np.asarray(
-            np.fmax(np.min([s.single(s.padded(inside)) for s in self.spectra], axis=0), 1.0)
+        found = np.fmax(
+            np.min([_satterthwaite(s.moments(inside)) for s in self.spectra], axis=0), 1.0
         )
+        # A contrast of dropped parameters alone has no part in the design.
+        return np.where(inside.any(axis=0), found, self.typical)
 
     def joint(self, contrasts: Floats) -> float:
         """Return Hotelling's, for independent contrasts that are tested together."""
         if not self.spectra:
+            return self.typical
+        inside = self._in_basis(contrasts)
+        if (rank := (basis := linalg.orth(inside, 1e-10)).shape[1]) <= 1:
             return float(self.single(contrasts).min())
-        inside = np.linalg.qr(self._in_basis(contrasts))[0]
-        if inside.shape[1] == 1:
-            return float(self.single(contrasts)[0])
-        found = [spectrum.joint(spectrum.padded(inside)) for spectrum in self.spectra]
-        for spectrum in (s for s in self.spectra if s.shared is not None):
-            own, plain = (
-                s.single(s.padded(inside)) for s in (spectrum, replace(spectrum, shared=None))
-            )
-            found += (own[own < plain] + inside.shape[1] - 1).tolist()
+        found = [spectrum.joint(basis) for spectrum in self.spectra]
+        for spectrum in self.spectra:
+            # These axes do not depend on how the hypothesis is written.
+            truth = spectrum.truths[-1, : len(basis), : len(basis)]
+            moments = spectrum.moments(basis @ np.linalg.eigh(basis.T @ truth @ basis)[1])
+            own = _satterthwaite(moments)
+            found += (own[own < _satterthwaite(moments[:1])] + rank - 1).tolist()
         return min(found)
 
     def without_rows(self) -> "Freedom":
-        """Let go of the design. A contrast then takes the fewest that any of its parameters has."""
-        if self.to_parameters is None:
-            return self
-        own = self.single(np.eye(len(self.to_parameters)))
-        return replace(self, spectra=(), to_parameters=None, own=own)
+        """Keep no more of the design than the degrees of freedom need."""
+        size = 0 if self.to_parameters is None else self.to_parameters.shape[1]
+        spectra = (s.condensed(size) if isinstance(s, Spectrum) else s for s in self.spectra)
+        return replace(self, spectra=tuple(spectra))

@@ -1,6 +1,8 @@
 """Theorem 2's covariance, Xi^-1 Omega Xi^-1 / n, with J the gradient of g times the precision:
 
 Xi = sum(psi' J J') / n        Omega = sum(psi^2 J J') / n
+
+Where a penalty still shrinks the estimate, Xi includes its second derivative, as in (2.6).
 """
 
 from collections.abc import Callable
@@ -17,6 +19,7 @@ from modalnls.core.fit import Fit
 from modalnls.inference.covariances import CovarianceType
 from modalnls.inference.equations import FULL_LEVERAGE, Equations
 from modalnls.inference.freedom import Freedom
+from modalnls.inference.variance import RAMP, Variance
 
 # An estimate rests on a row, or on blind directions, if they hold this share of its variance.
 _RESTING_SHARE = 0.25
@@ -60,7 +63,7 @@ class Covariance:
     Attributes
     ----------
     root : ndarray
-        The covariance of the estimated parameters is `root @ root.T`.
+        Theorem 2's covariance of the estimated parameters is `root @ root.T`.
     estimated : ndarray
         The positions that `root`, `xi` and `omega` cover: selected, and not on a bound.
     unidentified : ndarray of bool
@@ -73,10 +76,14 @@ class Covariance:
         Where the pooled variance stands in. That serves bands, but no test may rest on it.
     freedom : Freedom
         The degrees of freedom of each contrast.
-    added : int
-        How many of the last columns of `root` are the allowance for selection.
+    allowance : ndarray
+        The root of the allowance for selection, with a row for every parameter.
+    dropped, twins : ndarray
+        The dropped parameters that it allows for, and those of them that are not identified.
     responsible : tuple of str
         The dropped terms that most of the allowance is for.
+    ramp : tuple of float
+        Where the allowance begins to count, and counts in full. A saved fit keeps its own.
     """
 
     root: Floats
@@ -89,23 +96,48 @@ class Covariance:
     leverage: Floats
     repaired: bool
     blind: BlindSpots
-    added: int = 0
+    allowance: Floats
+    dropped: Indices
+    twins: Indices
     responsible: tuple[str, ...] = ()
+    ramp: tuple[float, float] = RAMP
 
     @property
     def df(self) -> float:
         """The degrees of freedom of a typical contrast."""
         return self.freedom.typical
 
-    @property
-    def allowance(self) -> Floats:
-        """The root of the allowance for selection."""
-        return self.root[:, self.root.shape[1] - self.added :]
+    @cached_property
+    def variance(self) -> Variance:
+        """That of every parameter."""
+        theorem = np.zeros((len(self.allowance), self.root.shape[1]))
+        theorem[self.estimated] = self.root
+        return Variance(theorem, self.allowance, self.ramp)
 
-    def widened(self, allowance: Floats, responsible: tuple[str, ...]) -> "Covariance":
-        """Add the allowance that has this root."""
-        root, added = np.hstack([self.root, allowance]), allowance.shape[1]
-        return replace(self, root=root, added=added, responsible=responsible)
+    @cached_property
+    def uncertain(self) -> Indices:
+        """The parameters along which a function's gradient is needed."""
+        return np.union1d(self.estimated, self.dropped)
+
+    def of(self, gradients: Floats) -> tuple[Variance, Floats]:
+        """Return the variance of functions, and the estimated parameters' part of `gradients`.
+
+        `gradients` has a row for each function, and a column for each parameter in `uncertain`.
+        """
+        variance = self.variance.mapped(lambda root: gradients @ root[self.uncertain])
+        return variance, gradients[:, np.searchsorted(self.uncertain, self.estimated)]
+
+    def only(self, free: Indices) -> "Covariance":
+        """Describe the selected parameters alone."""
+        return replace(
+            self,
+            estimated=np.searchsorted(free, self.estimated),
+            unidentified=self.unidentified[free],
+            one_row=self.one_row[free],
+            allowance=self.allowance[free],
+            dropped=self.dropped[:0],
+            twins=self.dropped[:0],
+        )
 
     @cached_property
     def unseen(self) -> Mask:
@@ -121,13 +153,6 @@ class Covariance:
             [np.eye(count), -np.linalg.solve(xi[count:, count:], xi[count:, :count]).T]
         )
         return rest @ matrix @ rest.T
-
-    @cached_property
-    def full_root(self) -> Floats:
-        """`root` with a row for every parameter."""
-        root = np.zeros((len(self.unidentified), self.root.shape[1]))
-        root[self.estimated] = self.root
-        return root
 
 
 def inverse_bread(equations: Equations) -> Floats:
@@ -151,14 +176,23 @@ def separated(fit: Fit, equations: Equations) -> tuple[Mask, Mask]:
 
 
 def covariance(
-    fit: Fit, kind: CovarianceType, stack: Callable[[Fit, Equations], Equations] | None = None
+    fit: Fit,
+    kind: CovarianceType,
+    stack: Callable[[Fit, Equations], Equations] | None = None,
+    penalty: Floats | None = None,
 ) -> Covariance:
     """Return the sandwich on the selected set, holding parameters on a bound fixed.
 
-    `stack` adds the equations of whatever else was estimated, whose noise then counts.
+    `stack` adds the equations of whatever else was estimated, whose noise then counts. `penalty`
+    is the penalty's second derivative by the selected parameters: n Sigma.
     """
-    estimated = fit.free[~fit.on_bound()[fit.free]]
+    inside = ~fit.on_bound()[fit.free]
+    estimated = fit.free[inside]
     equations = Equations.of(fit, estimated)
+    out, back = equations.to_parameters, equations.from_parameters
+    if penalty is not None:
+        bend = out.T @ penalty[np.ix_(inside, inside)] @ out
+        equations = replace(equations, ridge=equations.ridge + bend)
     equations = stack(fit, equations) if stack and kind.robust else equations
     corrected, (n, k) = kind.corrected(equations), equations.basis.shape
     (meat, freedom), blind = kind.variance(equations), BlindSpots.of(equations, kind)
@@ -168,7 +202,6 @@ def covariance(
     if blind.directions.size:
         pooled = equations.psi @ equations.psi / equations.weight.sum() * n / max(n - k, 1)
         half = np.hstack([half, np.sqrt(pooled) * blind.directions])
-    out, back = equations.to_parameters, equations.from_parameters
     unidentified, one_row = np.zeros((2, len(fit.beta)), dtype=bool)
     lone = equations.leverage > FULL_LEVERAGE
     rows = equations.basis[lone].T * np.sqrt(equations.weight[lone])
@@ -185,4 +218,7 @@ def covariance(
         leverage=equations.leverage,
         repaired=bool(len(values) and values[0] < -1e-10 * values[-1]),
         blind=blind,
+        allowance=np.zeros((len(fit.beta), 0)),
+        dropped=estimated[:0],
+        twins=estimated[:0],
     )

@@ -109,7 +109,7 @@ class DataModel(Model):
             if data.weights is None or procedure.options.sampling
             else float(np.median(data.weights))
         )
-        found = known or full_covariance(estimate, procedure, self.layout)
+        found = known or full_covariance(estimate, procedure)
         names = self._solver_names(fit.problem.g)
         return Record(data, self.layout, names, procedure, estimate, found, typical)
 
@@ -122,14 +122,19 @@ class DataModel(Model):
 
     def _start(self, size: int) -> Start:
         terms = self.dataset.terms
-        lone = {factor for term in terms if len(term.factors) == 1 for factor in term.factors}
-        # An interaction's columns depend on origins and coding, so its variables stand in for it.
-        products = [t for t in terms if len(t.factors) > 1 and t.factors <= lone]
+        lone = {f: t.positions.tolist() for t in terms if len(t.factors) == 1 for f in t.factors}
         large = [term for term in terms if term.coding and len(term.coding[0]) > MOST_LEVELS]
+        # Products and powers depend on origins and coding, so their variables stand in for them.
+        stand_ins = {
+            j: [k for factor in term.made_of for k in lone[factor]]
+            for term in terms
+            for j in term.positions.tolist()
+            if term.made_of
+        }
         return Start(
             size,
             categorical=[j for term in terms if term.coding for j in term.positions],
-            ignored=[j for term in products + large for j in term.positions],
+            ignored={j: [] for term in large for j in term.positions.tolist()} | stand_ins,
         )
 
     def _problem(self, g: MeanFunction, options: Options) -> Problem:

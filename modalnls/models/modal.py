@@ -62,8 +62,8 @@ class PenalizedModalNLS(PenalizedModel):
             For clusters, `groups`: an array, a column's name, or two of them. For "HAC", `maxlags`.
             Giving `use_correction` makes "cluster" and "HAC" exactly statsmodels'.
         allowance : bool
-            Whether errors are widened where a dropped term could move a kept coefficient by more
-            than its standard error. False gives Theorem 2's sandwich alone.
+            Whether an error is widened where the dropped terms could move its quantity by about
+            that error or more. False gives Theorem 2's sandwich alone.
         progress : bool
             Whether to show which stage the fit has reached.
 

@@ -28,7 +28,10 @@ from modalnls.functions.index import Exponential, IndexFunction, linear
 from modalnls.functions.user import UserFunction
 from modalnls.models import assembly
 from modalnls.models.base import DataModel, either_weights, formula_names
+from modalnls.postfit.record import Record
+from modalnls.postfit.refits import narrowed
 from modalnls.results.base import Results
+from modalnls.results.fitted import Fitted
 from modalnls.selection.untested import refuse_too_wide
 
 AnyModel = TypeVar("AnyModel", bound="PenalizedModel")
@@ -241,6 +244,14 @@ class PenalizedModel(DataModel):
         model.hint = None if self.hint is None else self.hint[kept]
         model._label(layout, int(layout.intercepts.any()))
         return model
+
+    def narrowed(self, whole: Record) -> Fitted:
+        """Present an unpenalized record as that of a model with its selected parameters alone."""
+        free = whole.fit.free
+        model = self.restricted(free[free < self.terms.size])
+        procedure = model.procedure(whole.options)
+        record = model.record(procedure, narrowed(whole, procedure), whole.covariance.only(free))
+        return model.results(replace(record, whole=whole))
 
     def predict(self, params: Any, exog: Any = None) -> Any:
         """Return g at `params` for `exog`, or for the rows that were fitted."""

@@ -56,7 +56,7 @@ def parameter_findings(record: Record) -> Iterator[ModalNLSWarning]:
     """Find the parameters that are not identified, or on a bound."""
     controls = record.data.controls
     # Controls may repeat each other, as when age instruments experience, at no cost to the rest.
-    lost = record.covariance.unidentified & [n not in controls for n in record.solver_names]
+    lost = record.covariance.unidentified & ~np.isin(record.solver_names, controls)
     if lost.any() and (finding := _separation(record)):
         yield finding
     elif names := record.named(lost):

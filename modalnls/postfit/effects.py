@@ -54,7 +54,7 @@ class Effects:
         self.record, data = record, record.data
         self.data = data
         self.g, self.beta, self.method = record.fit.problem.g, record.fit.beta, method
-        self.estimated = record.covariance.estimated
+        self.uncertain = record.covariance.uncertain
         self.notes: list[str] = []
         table = data.variables[used].reset_index(drop=True)
         self.factors = data.encoder.factors(table)
@@ -84,9 +84,8 @@ class Effects:
         if isinstance(self.g, VaryingCoefficients):
             return set()
         parameters = self.g.parameters(self.data.columns + self.data.controls)
-        unused = {p.column for p in parameters} - {
-            parameters[j].column for j in self.record.fit.free
-        }
+        used = {parameters[j].column for j in self.record.fit.free}
+        unused = {p.column for p in parameters} - used
         names = {name for name in self.numbers if unused.issuperset(self._parts[name][1])}
         names = {name for name in names if not self._has_steps(name)}
         X, places = self.observed.X, [j for name in names for j in self._parts[name][1]]
@@ -153,7 +152,7 @@ class Effects:
         if values.min() == values.max():
             return {}
         if name in self._idle:
-            return {name: np.zeros(1 + len(self.estimated))}
+            return {name: np.zeros(1 + len(self.uncertain))}
         return self._ranges(name, held) if stepped else self._slope_and_steps(name, held)
 
     def _fit_and_columns(self, name: str, rows: Indices, values: Any) -> Floats:
@@ -198,7 +197,7 @@ class Effects:
             return self._irregular_steps(name, held or name not in self.numbers)
         members = [np.flatnonzero(labels == label) for label in range(labels.max() + 1)]
         if len(members) == 1:
-            return {name: np.zeros(1 + len(self.estimated))}
+            return {name: np.zeros(1 + len(self.uncertain))}
         base, *ranges = (_describe(distinct, positions) for positions in members)
         self.notes.append(f"{name} enters through steps; the reference is [{base}].")
         values = [distinct[positions[0]] for positions in members]

@@ -35,7 +35,7 @@ def instrument_tests(record: Record) -> InstrumentTests:
     count, strengths = procedure.instruments.shape[1], {}
     slopes = np.column_stack([fit.beta[-count:] for fit in first])
     for j, fit in enumerate(first):
-        root = covariance(fit, kind, partial(procedure.stage(j).stacked, ())).full_root[-count:]
+        root = covariance(fit, kind, partial(procedure.stage(j).stacked, ())).root[-count:]
         weight, others = invert(root @ root.T), np.delete(slopes, j, axis=1)
         own = slopes[:, j] - others @ solve_gram(
             others.T @ weight @ others, others.T @ weight @ slopes[:, j]
@@ -44,7 +44,7 @@ def instrument_tests(record: Record) -> InstrumentTests:
         strengths[name] = float(own @ weight @ own / (count - others.shape[1]))
     found, q = record.covariance, len(first)
     df = found.freedom.joint(np.eye(len(found.estimated))[-q:])
-    statistic = _wald(record.fit.beta[-q:], found.full_root[-q:]) / q
+    statistic = _wald(record.fit.beta[-q:], found.root[-q:]) / q
     return InstrumentTests(strengths, float(special.fdtrc(q, df, statistic)))
 
 

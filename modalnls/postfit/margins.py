@@ -23,6 +23,7 @@ def marginal_effects(
     for name, value, known in (("at", at, PLACES), ("method", method, METHODS)):
         if not isinstance(value, str) or value not in known:
             raise ValueError(unknown(f"value for {name}:", value, known))
+    record = record.whole or record
     covariance, left_out = record.covariance, _bad_leverage(record)
     margins = Effects(record, ~left_out, method)
     if not (effects := margins.compute(at, atexog or {}, dummy)):
@@ -31,18 +32,19 @@ def marginal_effects(
     if not np.isfinite(table).all():
         name = list(effects)[int(np.isfinite(table).all(axis=1).argmin())]
         raise ValueError(f"The effect of {name!r} by method={method!r} is not finite in some rows.")
-    rooted = table[:, 1:] @ covariance.root
+    variance, gradients = covariance.of(table[:, 1:])
+    # Like a dropped coefficient, a dropped variable has no error.
+    matrix = variance.matrix(variance.shares * gradients.any(axis=1))
     notes = [f"Marginal effects ({METHODS[method]}) on {record.data.response}, {PLACES[at]}."]
     notes += margins.notes
     if atexog:
         notes.append(f"Held fixed: {', '.join(f'{k} = {v}' for k, v in atexog.items())}.")
     if left_out.any():
         notes.append(f"{left_out.sum()} outliers far out in the columns are left out.")
-    if (unseen := covariance.blind.marks(table[:, 1:])).any():
-        rooted[unseen] = np.nan
+    if (unseen := covariance.blind.marks(gradients)).any():
+        matrix[unseen] = matrix[:, unseen] = np.nan
         notes.append("An effect that rests on a single cluster or row has no standard error.")
-    df = covariance.freedom.single(table[:, 1:])
-    return list(effects), table[:, 0], rooted @ rooted.T, notes, df
+    return list(effects), table[:, 0], matrix, notes, covariance.freedom.single(gradients)
 
 
 def _bad_leverage(record: Record) -> Mask:

@@ -86,7 +86,7 @@ class Response:
 
     def __init__(self, record: Record, placed: Placed, logs: bool) -> None:
         self.g, self.beta = record.fit.problem.g, record.fit.beta
-        self.estimated, self.placed, self.logs = record.covariance.estimated, placed, logs
+        self.uncertain, self.placed, self.logs = record.covariance.uncertain, placed, logs
         self.rows = np.arange(len(placed.X))
         value = self.g.value(placed.X, self.beta)
         self.fitted = np.log(np.abs(value)) if logs else value
@@ -102,7 +102,7 @@ class Response:
 
     def _at(self, name: str, rows: Indices, columns: Floats) -> Floats:
         X = self.placed.moved(name, rows, columns)
-        value, jacobian = self.g.linearize(X, self.beta, self.estimated)
+        value, jacobian = self.g.linearize(X, self.beta, self.uncertain)
         if self.logs:
             value, jacobian = np.log(np.abs(value)), jacobian / value[:, None]
         return np.column_stack([value, jacobian])
@@ -131,12 +131,12 @@ class _IndexResponse(Response):
         parts = self.g.split()
         assert parts is not None
         self.link, index = parts
-        self.index, _, self.matrix = index.factored(placed.X, self.beta, self.estimated)
+        self.index, _, self.matrix = index.factored(placed.X, self.beta, self.uncertain)
         names = record.data.columns + record.data.controls
         columns = np.array([parameter.column for parameter in self.g.parameters(names)])
         self.coefficients, self.position = np.zeros(len(names)), np.full(len(names), -1)
         self.coefficients[columns] = self.beta
-        self.position[columns[self.estimated]] = np.arange(len(self.estimated))
+        self.position[columns[self.uncertain]] = np.arange(len(self.uncertain))
 
     def _linked(self, index: Floats) -> tuple[Floats, Floats]:
         value = self.link.link(index)
@@ -168,7 +168,7 @@ class _IndexResponse(Response):
         return np.vstack([chained, *[self._by_index[0]] * len(places)]).T, self.rows[:0]
 
     def _gradient(self, name: str, factors: Floats, own: Floats) -> Floats:
-        gradient = factors @ self.matrix if factors.any() else np.zeros(len(self.estimated))
+        gradient = factors @ self.matrix if factors.any() else np.zeros(len(self.uncertain))
         position = self.position[self.placed.parts[name][1]]
         gradient[position[position >= 0]] += own[position >= 0]
         return gradient

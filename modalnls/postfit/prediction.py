@@ -55,13 +55,14 @@ class Prediction(PredictionResults):
 
 def predict(record: Record, exog: Any, weights: Any) -> Prediction:
     """Apply the delta method to each row; incomplete rows give NaN."""
+    record = record.whole or record
     (X, rows), fit, covariance = record.data.encode(exog), record.fit, record.covariance
     precision, spread = row_weights(record, rows, weights, own=exog is None), record.errors.spread
     mean, variance, relative, df = np.full((4, len(rows.used)), np.nan)
     with np.errstate(all="ignore"):
-        fitted, jacobian = fit.problem.g.linearize(X, fit.beta, covariance.estimated)
-        rooted = jacobian @ covariance.root
-        mean[rows.used], variance[rows.used] = fitted, np.einsum("ij,ij->i", rooted, rooted)
+        fitted, jacobian = fit.problem.g.linearize(X, fit.beta, covariance.uncertain)
+        found, jacobian = covariance.of(jacobian)
+        mean[rows.used], variance[rows.used] = fitted, found.errors**2
         variance[rows.used] += fit.scale**2 * fit.problem.g.absorbed_variance(X, fit.beta)
         relative[rows.used] = _relative(spread, X, fitted, precision)
         if varies := covariance.freedom.varies and len(X) > 0:

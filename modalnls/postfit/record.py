@@ -36,6 +36,8 @@ class Record:
         The precision weight of a new row whose own is not known.
     known_errors : ErrorLaw or None
         `errors`, where they cannot or need not be estimated again.
+    whole : Record or None
+        For a `refit()`, the same fit with the dropped parameters, which bands and margins need.
     """
 
     data: Dataset
@@ -46,6 +48,7 @@ class Record:
     covariance: Covariance
     typical_weight: float
     known_errors: ErrorLaw | None = None
+    whole: "Record | None" = None
 
     @property
     def fit(self) -> Fit:
@@ -79,10 +82,13 @@ class Record:
         with np.errstate(all="ignore"):
             return self.known_errors or ErrorLaw.of(self.fit, self.procedure, self.outliers)
 
-    def sandwich(self, fit: Fit) -> Covariance:
-        """Return another fit's covariance, of this one's type and with no allowance."""
-        stack = partial(self.procedure.stacked, self.estimate.first)
-        return covariance(fit, self.options.cov_type, stack)
+    def with_fit(self, fit: Fit, tuning_known: bool = False) -> "Record":
+        """Put an unpenalized fit of the same rows in this one's place, with no allowance."""
+        stack = partial(self.procedure.stacked, first := self.estimate.first)
+        found = covariance(
+            fit, self.options.cov_type, None if tuning_known and not first else stack
+        )
+        return replace(self, estimate=replace(self.estimate, fit=fit), covariance=found)
 
     def named(self, marked: Mask) -> list[str]:
         """Name the solver's parameters that are marked, each name once."""
@@ -91,12 +97,20 @@ class Record:
     def with_covariance(self, kind: CovarianceType) -> "Record":
         """Return the same estimate with another covariance."""
         procedure = replace(self.procedure, options=replace(self.options, cov_type=kind))
+        whole = self.whole and self.whole.with_covariance(kind)
         with np.errstate(all="ignore"):
-            found = full_covariance(self.estimate, procedure, self.layout)
-        if len(self.fit.free) == len(self.fit.beta):
-            # A refit no longer has the terms that its allowance is for.
-            found = found.widened(self.covariance.allowance, self.covariance.responsible)
-        return replace(self, procedure=procedure, covariance=found, known_errors=None)
+            found = (
+                whole.covariance.only(whole.fit.free)
+                if whole
+                else full_covariance(self.estimate, procedure)
+            )
+        if not whole and len(self.fit.free) == len(self.fit.beta):
+            # A refit from a file of format 2 or 3 lacks the terms that its allowance is for.
+            old = self.covariance
+            found = replace(
+                found, allowance=old.allowance, responsible=old.responsible, ramp=old.ramp
+            )
+        return replace(self, procedure=procedure, covariance=found, known_errors=None, whole=whole)
 
     def without_rows(self) -> "Record":
         """Return what estimates, tests and new predictions need, with no row of the data."""
@@ -127,15 +141,18 @@ class Record:
             ),
             covariance=replace(self.covariance, leverage=nothing, freedom=freedom),
             known_errors=self.errors,
+            whole=self.whole and self.whole.without_rows(),
         )
 
 
-def full_covariance(estimate: Estimate, procedure: Procedure, layout: Layout) -> Covariance:
+def full_covariance(estimate: Estimate, procedure: Procedure) -> Covariance:
     """Return the sandwich, with the estimated tuning and the allowance for selection."""
     fit, options = estimate.fit, procedure.options
     if not options.cov_type.robust and (options.sampling or estimate.first):
         raise ValueError('cov_type="nonrobust" does not hold with sampling weights or instruments.')
-    plain = covariance(fit, options.cov_type, partial(procedure.stacked, estimate.first))
-    if not (options.allowance and fit.solution.converged):
-        return plain
-    return with_allowance(plain, fit, procedure, layout.intercepts)
+    stack = partial(procedure.stacked, estimate.first)
+    plain = covariance(fit, options.cov_type, stack, estimate.curvature)
+    sound = fit.solution.converged and not options.estimator.is_exact(fit)
+    if options.allowance and sound and len(fit.free) < len(fit.beta):
+        return with_allowance(plain, fit, procedure)
+    return plain

@@ -1,4 +1,4 @@
-"""Fits that keep another's tuning: of its kept terms, of one more, or of a nested model."""
+"""Fits that keep another's tuning: of its kept terms, of more, or of a nested model."""
 
 from dataclasses import replace
 
@@ -7,23 +7,37 @@ import numpy as np
 from modalnls._typing import Floats
 from modalnls.core.fit import Fit
 from modalnls.core.problem import Problem
+from modalnls.core.solver import Solution
 from modalnls.estimators.procedure import Estimate, Procedure
+from modalnls.exceptions import listing
 from modalnls.inference.checks import nested_test
-from modalnls.postfit.record import Record
+from modalnls.postfit.allowance import with_dropped_terms
+from modalnls.postfit.record import Record, full_covariance
 from modalnls.postfit.reported import Reported
 from modalnls.selection.scores import PartialScores
 
 
-def refit(record: Record, restricted: Procedure) -> Estimate:
-    """Fit the selected parameters, which are all that `restricted` has, without a penalty."""
+def unpenalized(record: Record) -> Record:
+    """Fit the selected parameters without a penalty."""
+    fit = record.estimator.polish(record.fit.solved(record.fit.beta, record.fit.free))
+    estimate = Estimate(fit, np.zeros(len(fit.beta), dtype=bool), first=record.estimate.first)
+    options = replace(record.options, penalty=None, alpha=None, start_params=None)
+    procedure = replace(record.procedure, options=options)
+    found = full_covariance(estimate, procedure)
+    return replace(
+        record, procedure=procedure, estimate=estimate, covariance=found, known_errors=None
+    )
+
+
+def narrowed(record: Record, restricted: Procedure) -> Estimate:
+    """Restate an estimate in the selected parameters, which are all that `restricted` has."""
     fit = record.fit
     first = tuple(_narrowed(stage, _kept_part(stage)) for stage in record.estimate.first)
     problem = restricted.problem.with_spread(fit.problem.spread, fit.problem.multiplier)
     problem = restricted.controlled(problem, first)
     if record.data.absorbed is not None:
         problem = replace(problem, g=_kept_part(fit).g)
-    fit = record.estimator.polish(_narrowed(fit, problem))
-    return Estimate(fit, np.zeros(len(fit.free), dtype=bool), first=first)
+    return Estimate(_narrowed(fit, problem), np.zeros(len(fit.free), dtype=bool), first=first)
 
 
 def _kept_part(fit: Fit) -> Problem:
@@ -31,17 +45,19 @@ def _kept_part(fit: Fit) -> Problem:
 
 
 def _narrowed(fit: Fit, problem: Problem) -> Fit:
-    """Solve on a problem whose g has the selected parameters alone."""
-    return replace(fit, problem=problem).solved(fit.beta[fit.free], np.arange(len(fit.free)))
+    expansion = fit.solution.expansion._replace(beta=fit.beta[fit.free])
+    solution = Solution(problem.subset(fit.kept), expansion, fit.solution.converged)
+    return replace(fit, problem=problem, free=np.arange(len(fit.free)), solution=solution)
 
 
-def with_allowance_of(original: Record, refitted: Record) -> Record:
-    """Give a refit the allowance for the terms that it no longer has."""
-    before, after = original.covariance, refitted.covariance
-    root = before.full_root[
-        original.fit.free[after.estimated], before.root.shape[1] - before.added :
-    ]
-    return replace(refitted, covariance=after.widened(root, before.responsible))
+def with_every_term(record: Record) -> Record:
+    """Refit with the dropped terms put back, as far as the rows allow.
+
+    The tuning is taken as known: its noise would cost more than the fit, and barely moves a slope.
+    """
+    fit, dropped = with_dropped_terms(record.fit, record.procedure)
+    fit = record.estimator.polish(fit.solved(fit.beta, np.union1d(fit.free, dropped)))
+    return record.with_fit(fit, tuning_known=True)
 
 
 def put_back(record: Record) -> tuple[list[str], Floats, Floats, Floats]:
@@ -54,14 +70,12 @@ def put_back(record: Record) -> tuple[list[str], Floats, Floats, Floats]:
         free = terms.free(terms.closed(support | {term}))
         if len(free) >= len(fit.used) or terms.columns[term][0] >= record.parameters.shown:
             continue
-        wider = estimator.polish(fit.solved(fit.beta, free))
+        wider = estimator.reweighted(fit, record.procedure.start, free)
+        wider = estimator.polish(wider.solved(wider.beta, free))
         if wider.solution.converged:
-            found = record.sandwich(wider)
-            estimate = replace(record.estimate, fit=wider)
-            other = Reported.of(replace(record, estimate=estimate, covariance=found))
-            values = record.parameters.values(wider.beta, reported.params)
+            other = Reported.of(record.with_fit(wider), reported.params)
             new = other.selected & ~reported.selected
-            table[:, new] = np.array([values, other.errors, other.dfs])[:, new]
+            table[:, new] = np.array([other.params, other.errors, other.dfs])[:, new]
     values, errors, df = table[:, ~reported.selected]
     return np.array(reported.names, dtype=object)[~reported.selected].tolist(), values, errors, df
 
@@ -84,7 +98,11 @@ def compare(larger: Record, smaller: Record) -> tuple[float, float, float]:
             f"{len(mine.y)} and {len(theirs.y)} rows that differ in these."
         )
     reported, fit, other = Reported.of(larger), larger.fit, smaller.fit
-    reported.refuse_untestable(~reported.selected & ~np.isin(reported.names, smaller.layout.names))
+    lacking = ~reported.selected & ~np.isin(reported.names, smaller.layout.names)
+    if names := listing(repr(reported.names[j]) for j in np.flatnonzero(lacking)):
+        raise ValueError(
+            f"{names} was dropped by selection. Use wald_test, or name it in focus=[...]."
+        )
     if list(mine.absorbed.levels if mine.absorbed else ()) != list(
         theirs.absorbed.levels if theirs.absorbed else ()
     ):
@@ -104,5 +122,5 @@ def compare(larger: Record, smaller: Record) -> tuple[float, float, float]:
         nested.solved(other.beta, other.free),
         smaller.covariance.estimated,
         larger.options.cov_type,
-        larger.covariance.allowance,
+        larger.covariance.variance,
     )

@@ -1,7 +1,6 @@
 """Who was rejected or given little weight, and what the estimate would be with them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +8,6 @@ from scipy import special, stats
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.algebra import marked
-from modalnls.core.fit import Fit
-from modalnls.core.losses import Squared
-from modalnls.core.problem import Problem
 from modalnls.estimators.base import REJECTED
 from modalnls.exceptions import (
     ModalNLSWarning,
@@ -19,9 +15,7 @@ from modalnls.exceptions import (
     RejectionWarning,
     listing,
 )
-from modalnls.inference.covariances import CovarianceType
-from modalnls.inference.equations import Equations
-from modalnls.inference.sandwich import inverse_bread
+from modalnls.postfit.comparison import least_squares_fit
 from modalnls.postfit.record import Record
 from modalnls.postfit.reported import Reported
 from modalnls.selection.criterion import dispersion
@@ -172,12 +166,6 @@ def _counts_between(X: Floats, ends: Floats) -> Indices:
     )
 
 
-def _least_squares(fit: Fit, problem: Problem) -> Fit:
-    everyone = np.ones(len(problem), dtype=bool)
-    start = Fit(problem, everyone, Squared(), fit.free, fit.solution, fit.scale)
-    return start.solved(fit.beta, fit.free, tolerance=1e-6)
-
-
 def _moves(record: Record, rows: Mask) -> tuple[Floats, Floats]:
     """Refit with these rows in full, and any term that they need.
 
@@ -185,7 +173,7 @@ def _moves(record: Record, rows: Mask) -> tuple[Floats, Floats]:
     """
     fit, terms = record.fit, record.procedure.terms_of(record.fit)
     weights = np.where(rows, 1.0, fit.weights) / fit.leverage_weights
-    wider = _least_squares(fit, fit.problem.weighted(weights).subset(weights > 1e-6))
+    wider = least_squares_fit(fit, fit.problem.weighted(weights).subset(weights > 1e-6))
     if np.isfinite(wider.solution.loss) and len(support := terms.within(fit.free)) < len(terms):
         falls = PartialScores.at(wider, terms, fit.free, wider.beta).forecast()[0] / terms.widths
         if falls.max() > (4 + np.log(len(terms))) * dispersion(wider):
@@ -211,29 +199,3 @@ def _changes(record: Record, values: Floats, moves: Floats) -> str:
     moves = moves * np.where(record.layout.intercepts, 1e-9, 1.0)
     order = [j for j in np.argsort(-moves)[:3] if moves[j] >= min(1, moves.max())]
     return "; ".join(f"{names[j]} is {values[j]:.4g}, not {params[j]:.4g}" for j in order)
-
-
-class Comparison(NamedTuple):
-    """Least squares on the kept terms, and the standard errors of the differences from it."""
-
-    params: Floats
-    errors: Floats
-
-
-def compare_least_squares(record: Record) -> Comparison:
-    """Take each difference's variance from both fits' scores, so that neither need be efficient."""
-    fit, free, kind = record.fit, record.covariance.estimated, record.options.cov_type
-    squares, influences = _least_squares(fit, fit.problem.with_spread(None)), []
-    if not np.isfinite(squares.solution.loss):
-        return Comparison(*np.full((2, record.parameters.size), np.nan))
-    kind = kind if kind.robust else CovarianceType()
-    for each in (fit, squares):
-        equations = kind.corrected(Equations.of(each, free))
-        influences.append(equations.scores @ inverse_bread(equations) @ equations.to_parameters.T)
-    gaps = replace(equations.along(influences[0] - influences[1]), psi=np.ones(len(fit.kept)))
-    errors = np.full(len(fit.beta), np.nan)
-    errors[free] = np.sqrt(np.abs(kind.meat(gaps).diagonal()))
-    errors = np.where(
-        np.isnan(Reported.of(record).errors), np.nan, errors[: record.parameters.size]
-    )
-    return Comparison(record.parameters.values(squares.beta), errors)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,15 +16,18 @@ from modalnls.exceptions import listing, unknown
 from modalnls.functions.derivatives import central_difference
 from modalnls.functions.expression import Program
 from modalnls.inference.sandwich import Covariance
+from modalnls.inference.variance import Variance
 from modalnls.postfit.record import Record
 
 
 @dataclass(frozen=True)
 class Reported:
-    """Estimates whose covariance is `root @ root.T`.
+    """Estimates with their variance.
 
     Attributes
     ----------
+    ignored : ndarray of bool
+        The dropped parameters that the variance does not allow for, or cannot tell apart.
     unidentified, unseen : ndarray of bool
         The parameters that the data, or the covariance type, leave without a variance.
     fixed : dict
@@ -36,27 +39,30 @@ class Reported:
     names: list[str]
     labelled: bool
     params: Floats
-    root: Floats
+    variance: Variance
     covariance: Covariance
     selected: Mask
+    ignored: Mask
     unidentified: Mask
     unseen: Mask
     fixed: dict[str, Mask]
     to_estimated: Callable[[Floats], Floats]
 
     @classmethod
-    def of(cls, record: Record) -> "Reported":
-        """Take the solver's parameters, and their covariance, through the map."""
+    def of(cls, record: Record, like: Floats | None = None) -> "Reported":
+        """Take the solver's parameters through the map; an arbitrary sign follows `like`."""
         fit, covariance, parameters = record.fit, record.covariance, record.parameters
         selected = parameters.selected(fit)[: parameters.size]
+        known = np.union1d(fit.free, np.setdiff1d(covariance.dropped, covariance.twins))
         lost = parameters.touched(covariance.unidentified) | ("no index" in record.estimate.doubts)
         return cls(
             record.layout.names,
             record.data.rows.labelled,
-            parameters.values(fit.beta),
-            parameters.changes(fit.beta, covariance.full_root),
+            parameters.values(fit.beta, like),
+            covariance.variance.mapped(partial(parameters.changes, fit.beta)),
             covariance,
             selected,
+            ~parameters.selected(replace(fit, free=known))[: parameters.size],
             selected & lost,
             selected & parameters.touched(covariance.unseen),
             parameters.fixed(fit),
@@ -84,14 +90,27 @@ class Reported:
     @cached_property
     def plain_errors(self) -> Floats:
         """The standard errors without the allowance for selection."""
-        plain = self.root[:, : self.root.shape[1] - self.covariance.added]
-        return np.asarray(np.hypot.reduce(plain, axis=1, initial=0.0) + 0 * self.errors)
+        return np.asarray(self.variance.plain_errors + 0 * self.errors)
+
+    @property
+    def widened(self) -> Mask:
+        """The parameters whose standard errors the allowance has widened."""
+        return np.asarray(self.errors > (1 + 1e-9) * self.plain_errors)
+
+    @cached_property
+    def shares(self) -> Floats:
+        """How much of the allowance each parameter has in the covariance matrix.
+
+        The dropped ones offset the widening of the kept ones, so they go with the most widened.
+        """
+        shares = self.variance.shares
+        return np.where(self.selected, shares, shares[np.isfinite(self.errors)].max(initial=0.0))
 
     @cached_property
     def untestable(self) -> dict[str, Mask]:
         """Why some parameters have no standard error, in words that follow their names."""
         return {
-            "was dropped by selection. To test it, name it in focus=[...]": ~self.selected,
+            "was dropped by selection. To test it, name it in focus=[...]": self.ignored,
             **self.fixed,
             "rests on a single cluster or row, so this covariance gives it no error": self.unseen,
             "is not identified": self.unidentified,
@@ -100,8 +119,8 @@ class Reported:
     @cached_property
     def errors(self) -> Floats:
         """The standard errors, with NaN where there is none."""
-        missing = np.any(list(self.untestable.values()), axis=0)
-        return np.where(missing, np.nan, np.hypot.reduce(self.root, axis=1, initial=0.0))
+        missing = np.any([~self.selected, *self.untestable.values()], axis=0)
+        return np.where(missing, np.nan, self.variance.errors)
 
     def refuse_untestable(self, involved: Mask) -> None:
         """Refuse inference on parameters that have no standard error, saying which and why."""
@@ -122,7 +141,7 @@ class Reported:
         if not np.isfinite(effect).all() or not np.isfinite(gradient).all():
             raise ValueError("The function, or its derivative, is not finite at the estimate.")
         self.refuse_untestable(np.asarray(gradient.any(axis=0)))
-        return labels, effect, np.linalg.norm(gradient @ self.root, axis=1), self.df_of(gradient)
+        return labels, effect, self.variance.of(gradient).errors, self.df_of(gradient)
 
     def _differentiate_callable(self, function: Callable[..., Any]) -> tuple[Floats, Floats]:
         def evaluate(beta: Floats) -> Floats:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from modalnls.exceptions import IdentificationWarning, ModalNLSWarning, listing
 from modalnls.functions.splines import VaryingCoefficients
 from modalnls.inference.freedom import Freedom
 from modalnls.inference.sandwich import Covariance
-from modalnls.postfit.record import Record
+from modalnls.postfit.record import Record, full_covariance
 
 # Bands come from a fit with this many more knots, whose bias is small beside its variance.
 _EXTRA_KNOTS = 2
@@ -54,10 +55,8 @@ class Bands(NamedTuple):
         _, offset, stretch = before.in_users_units(fit.beta)
         if len(fit.free) + _EXTRA_KNOTS * before.masks(fit.free)[1].sum() < fit.kept.sum() / 2:
             fit = with_knots(fit, len(before.breaks) - 2 + _EXTRA_KNOTS, LOOSE / 100)
-        g, found = (
-            spline_of(fit),
-            record.sandwich(fit),
-        )
+        g = spline_of(fit)
+        found = full_covariance(replace(record.estimate, fit=fit, curvature=None), record.procedure)
         sign = float(np.sign(g.direction(fit.beta) @ before.direction(record.fit.beta)))
         found = replace(found, leverage=np.zeros(0), freedom=Freedom(found.df))
         return cls(g, fit.beta, found, sign * offset, sign * stretch)
@@ -65,8 +64,10 @@ class Bands(NamedTuple):
     def limits(self, u: Floats, quantile: float) -> tuple[Floats, Floats]:
         """Return the lower and upper limits at `u`, with a column for each function."""
         g, basis = self.g, self.g.basis(self.offset + self.stretch * u)[0]
-        roots = self.covariance.full_root[g.first :].reshape(len(g.varying_columns), g.width, -1)
-        half = quantile * np.linalg.norm(basis @ roots, axis=2).T
+        functions = g.first + np.arange(g.size - g.first).reshape(-1, g.width)
+        own = (self.covariance.variance.mapped(itemgetter(rows)) for rows in functions)
+        half = quantile * np.column_stack([variance.of(basis).errors for variance in own])
+        half *= g.masks(self.covariance.estimated)[1]
         half[:, self.covariance.unidentified[g.first :].reshape(-1, g.width).any(axis=1)] = np.nan
         centre = basis @ g.coefficients(self.theta).T
         return centre - half, centre + half

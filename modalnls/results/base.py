@@ -1,7 +1,6 @@
 """The results of the models whose mean function is given."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +15,10 @@ from modalnls.data.factors import WithLabels
 from modalnls.exceptions import ModalNLSWarning
 from modalnls.functions.absorbed import Absorbed
 from modalnls.inference.checks import FormTest, reset_test
-from modalnls.postfit import prediction, refits
+from modalnls.postfit import comparison, prediction, refits
 from modalnls.postfit.diagnosis import parameter_findings
 from modalnls.postfit.instruments import InstrumentTests, instrument_tests
-from modalnls.postfit.rejection import compare_least_squares
+from modalnls.postfit.reported import Reported
 from modalnls.results import plots
 from modalnls.results.fitted import Fitted
 from modalnls.results.summary import Report, parametric_report
@@ -39,7 +38,10 @@ class Results(Fitted):
 
     @property
     def xi(self) -> Any:
-        """Theorem 2's Xi on the selected parameters, leaving out any on a bound."""
+        """Theorem 2's Xi on the selected parameters, leaving out any on a bound.
+
+        With a numeric `alpha` it includes the penalty's second derivative, Sigma.
+        """
         return self._on_selected(self.record.covariance.xi)
 
     @property
@@ -119,12 +121,10 @@ class Results(Fitted):
         It keeps this fit's bandwidth, spread, rows, covariance type and allowance for selection.
         """
         self._require_data()
-        model = self.model.restricted(np.flatnonzero(self.selected))
-        options = replace(self.record.options, penalty=None, alpha=None, start_params=None)
-        procedure = model.procedure(options)
+        if self.record.whole:
+            return self.model.results(self.record).wrapped()
         with np.errstate(all="ignore"):
-            record = model.record(procedure, refits.refit(self.record, procedure))
-        return model.results(refits.with_allowance_of(self.record, record)).wrapped()
+            return self.model.narrowed(refits.unpenalized(self.record)).wrapped()
 
     def compare_restricted(self, restricted: Any) -> ContrastResults:
         """Test a nested fit against this one, by a robust likelihood-ratio-type F test.
@@ -143,22 +143,33 @@ class Results(Fitted):
         return ContrastResults(F=statistic, df_num=df, df_denom=df_resid)
 
     def compare_least_squares(self) -> pd.DataFrame:
-        """Set each estimate beside least squares on the same terms, and test the difference.
+        """Set each estimate beside least squares on every term, and test the difference.
 
-        They differ where outliers move least squares, or where the errors' skew depends on the
-        columns, so that an effect on the centre is not the average effect.
+        They differ where outliers move least squares, where the errors' skew depends on the
+        columns, so that an effect on the centre is not the average effect, or where a term was
+        dropped. `std_err` is the difference's error, and `least_squares_std_err` is its own.
         """
         self._require_data()
+        squares = own = errors = np.full(len(self.names), np.nan)
         with np.errstate(all="ignore"):
-            squares, errors = compare_least_squares(self.record)
+            if other := comparison.least_squares(self.record):
+                reported = Reported.of(other)
+                squares = reported.params + np.where(reported.selected, 0.0, np.nan)
+                own = reported.errors
+                errors = comparison.difference_errors(self.record, other)
+                errors += 0 * np.where(self.selected, self.bse, own)
             t = (self.params - squares) / errors
+        df = np.where(self.selected, self.df_params, self.df_resid_inference)
         columns = {
             "coef": self.params,
             "least_squares": squares,
             "difference": self.params - squares,
+            "std_err": errors,
+            "t": t,
+            "pvalue": 2 * stats.t.sf(np.abs(t), df),
+            "least_squares_std_err": own,
         }
-        tests = {"std_err": errors, "t": t, "pvalue": 2 * stats.t.sf(np.abs(t), self.df_params)}
-        return pd.DataFrame(columns | tests, pd.Index(self.names, name="parameter"))
+        return pd.DataFrame(columns, pd.Index(self.names, name="parameter"))
 
     def plot_path(self) -> "Figure":
         """Plot the penalized coefficients and the criterion against alpha."""

@@ -38,11 +38,11 @@ class Estimates(LikelihoodModelResults):
     @cached_property
     def matrix(self) -> Floats:
         """The covariance, with finite entries even where parameters are not identified."""
-        return self.reported.root @ self.reported.root.T
+        return self.reported.variance.matrix(self.reported.shares)
 
     @cached_property
     def cov_params_default(self) -> Floats:
-        """What `cov_params` returns: zeros where dropped, and NaN where unknown."""
+        """What `cov_params` returns: NaN where it is unknown."""
         missing = np.outer(self.reported.unidentified | self.reported.unseen, self.selected)
         return np.where(missing | missing.T, np.nan, self.matrix)
 
@@ -95,7 +95,7 @@ class Estimates(LikelihoodModelResults):
     def _standardized(self, hypothesis: Any) -> tuple[Floats, Floats]:
         """Scale each constraint to unit variance, so that no small one is taken for redundant."""
         matrix, values = self._constraints(hypothesis)
-        sizes = np.sqrt(np.abs(np.einsum("ij,jk,ik->i", matrix, self.matrix, matrix)))
+        sizes = self.reported.variance.of(matrix).errors
         sizes[sizes == 0] = 1.0
         return matrix / sizes[:, None], values / sizes
 
@@ -104,7 +104,8 @@ class Estimates(LikelihoodModelResults):
         freedom, rank = self.reported.covariance.freedom, len(matrix)
         if not (freedom.varies or rank > freedom.typical):
             return rank, freedom.typical
-        sizes = np.where(np.isfinite(self.bse) & (self.bse > 0), self.bse, 1.0)
+        sizes = self.reported.variance.errors
+        sizes = np.where(np.isfinite(sizes) & (sizes > 0), sizes, 1.0)
         independent = linalg.orth((matrix * sizes).T).T / sizes
         if (rank := len(independent)) > freedom.typical:
             return rank, freedom.typical
@@ -114,13 +115,21 @@ class Estimates(LikelihoodModelResults):
     def t_test(
         self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None
     ) -> ContrastResults:
-        """Test each linear hypothesis, given as in statsmodels, such as "educ = 2 * exper"."""
-        matrix, hypothesis = self.matrix if cov_p is None else cov_p, self._constraints(r_matrix)
-        test = super().t_test(hypothesis, matrix, use_t)
-        if cov_p is not None or test.distribution != "t":
+        """Test each linear hypothesis, given as in statsmodels, such as "educ = 2 * exper".
+
+        It may name dropped parameters. They count as 0, and their allowance widens the error.
+        """
+        matrix, values = self._constraints(r_matrix)
+        test = super().t_test((matrix, values), self.matrix if cov_p is None else cov_p, use_t)
+        if cov_p is not None:
             return ContrastResults.of(test)
-        df = _shared(self.reported.df_of(hypothesis[0]))
-        return ContrastResults(effect=test.effect, t=test.statistic, sd=test.sd, df_denom=df)
+        sd = self.reported.variance.of(matrix).errors
+        t = np.divide(test.effect - values, sd, out=np.zeros(len(sd)), where=sd != 0)
+        sd, t = sd.reshape(np.shape(test.sd)), t.reshape(np.shape(test.statistic))
+        if test.distribution != "t":
+            return ContrastResults(effect=test.effect, statistic=t, sd=sd, distribution="norm")
+        df = _shared(self.reported.df_of(matrix))
+        return ContrastResults(effect=test.effect, t=t, sd=sd, df_denom=df)
 
     def wald_test(
         self,
@@ -131,7 +140,7 @@ class Estimates(LikelihoodModelResults):
         df_constraints: int | None = None,
         scalar: bool = True,
     ) -> contrast.ContrastResults:
-        """Test linear hypotheses jointly. One on a dropped parameter is refused.
+        """Test linear hypotheses jointly. As in `t_test`, they may name dropped parameters.
 
         Under CR2 and CR3 this is Hotelling's test, with degrees of freedom from the design.
         """
@@ -142,13 +151,28 @@ class Estimates(LikelihoodModelResults):
                 f"The test has {rank} restrictions, but the covariance has only "
                 f"{df:.3g} degrees of freedom. Use compare_restricted."
             )
-        matrix = self.matrix if cov_p is None else cov_p
+        variance = self.reported.variance
+        root = np.hstack([variance.theorem, variance.joint_allowance(hypothesis[0])])
+        matrix = root @ root.T if cov_p is None else cov_p
         test = super().wald_test(hypothesis, matrix, invcov, use_f, df_constraints, scalar)
         own = cov_p is None and invcov is None and test.distribution == "F"
         if not (own and self.reported.covariance.freedom.varies):
             return test
         left = df - rank + 1
         return contrast.ContrastResults(F=test.statistic * left / df, df_num=rank, df_denom=left)
+
+    def joint_pvalue(self, positions: list[int]) -> float:
+        """Test that these parameters are all zero; NaN if the covariance cannot."""
+        if len(positions) == 1:
+            return float(self.pvalues[positions[0]])
+        return self._joint_test(np.eye(len(self.names))[positions])[1]
+
+    def _joint_test(self, hypothesis: Any) -> tuple[float, float, int, float]:
+        count, df = self._joint_df(self._standardized(hypothesis)[0])
+        if not _testable(count, df):
+            return np.nan, np.nan, count, df
+        f = self.f_test(hypothesis)
+        return float(f.statistic), float(f.pvalue), int(f.df_num), f.df_denom
 
     def wald_test_terms(
         self,
@@ -157,23 +181,21 @@ class Estimates(LikelihoodModelResults):
         combine_terms: Any = None,
         scalar: bool = True,
     ) -> WaldTestResults:
-        """Test each kept term, such as all of a factor's dummies."""
+        """Test each kept term, such as all of a factor's dummies.
+
+        `combine_terms` tests all the terms whose names contain a text, dropped ones included.
+        """
         identity = np.eye(len(self.names))
-        terms = [term for term in self.layout.terms if np.isfinite(self.bse[term.positions]).all()]
-        tests = [(t.name, identity[t.positions]) for t in terms if len(t.positions) > skip_single]
+        untestable = np.any(list(self.reported.untestable.values()), axis=0)
+        terms = [term for term in self.layout.terms if not untestable[term.positions].any()]
+        kept = [term for term in terms if self.selected[term.positions].all()]
+        tests = [(t.name, identity[t.positions]) for t in kept if len(t.positions) > skip_single]
         for name in combine_terms or []:
             positions = [term.positions for term in terms if name in term.name]
             if not positions:
                 raise ValueError(unknown("term in combine_terms:", name, [t.name for t in terms]))
             tests.append((name, identity[np.concatenate(positions)]))
-        rows = {}
-        for name, hypothesis in [*tests, *(extra_constraints or [])]:
-            count, df = self._joint_df(self._standardized(hypothesis)[0])
-            if not _testable(count, df):
-                rows[name] = [np.nan, np.nan, count, df]
-            else:
-                f = self.f_test(hypothesis)
-                rows[name] = [float(f.statistic), float(f.pvalue), int(f.df_num), f.df_denom]
+        rows = {name: self._joint_test(h) for name, h in [*tests, *(extra_constraints or [])]}
         columns = ["statistic", "pvalue", "df_constraint", "df_denom"]
         table = pd.DataFrame.from_dict(rows, "index", columns=columns)
         return WaldTestResults(None, "F", None, table)

@@ -22,7 +22,7 @@ from modalnls.postfit import arguments
 from modalnls.postfit.diagnosis import diagnose
 from modalnls.postfit.margins import marginal_effects
 from modalnls.postfit.record import Record
-from modalnls.postfit.refits import put_back
+from modalnls.postfit.refits import put_back, with_every_term
 from modalnls.postfit.reported import Reported
 from modalnls.postfit.resampling import replicates
 from modalnls.results import coefficient_plot, fit_plot, maketables, plots, stargazer
@@ -70,6 +70,8 @@ class Fitted(Estimates, ABC):
     """
 
     model: Any
+    #: How the summary says to keep selection from moving an effect.
+    advice = "If one such effect is the question, name it in focus=[...]."
     _storage: ClassVar[tuple[Callable[..., None], Callable[..., Any]]]
 
     def __init__(self, model: Any, record: Record) -> None:
@@ -111,6 +113,15 @@ class Fitted(Estimates, ABC):
         with np.errstate(all="ignore"):
             return self._report()
 
+    @cached_property
+    def with_every_term(self) -> Estimates | None:
+        """The refit with the dropped terms put back, if there are any and it converges."""
+        if self.selected.all() or self.exact or not self.converged:
+            return None
+        full = with_every_term(self.record)
+        found = Estimates(self.model, Reported.of(full, self.params))
+        return found if full.fit.solution.converged else None
+
     @abstractmethod
     def _own_findings(self) -> Iterable[ModalNLSWarning]: ...
 
@@ -137,6 +148,11 @@ class Fitted(Estimates, ABC):
             if total
             else np.nan
         )
+
+    @property
+    def label(self) -> str:
+        """The estimator's name in a table of several models, such as "Modal" or "Quantile 0.5"."""
+        return self.record.estimator.label + ", IV" * bool(self.record.data.instruments)
 
     def to_list(self) -> list[maketables.Column]:
         """Return the fit as maketables reads it; `ETable` calls this itself."""
@@ -191,12 +207,12 @@ class Fitted(Estimates, ABC):
 
     @property
     def allowance(self) -> Any:
-        """What selection adds to the covariance, on the selected parameters not on a bound."""
+        """What selection adds to `cov_params()`, on the selected parameters not on a bound."""
         reported = self.reported
         shown = reported.selected & ~self.record.parameters.touched(self.record.fit.on_bound())
-        root = reported.root[shown, reported.root.shape[1] - reported.covariance.added :]
+        added = reported.variance.mapped(lambda root: root[shown]).added(reported.shares[shown])
         names = np.array(self.names, dtype=object)[shown]
-        return pd.DataFrame(root @ root.T, names, names) if reported.labelled else root @ root.T
+        return pd.DataFrame(added, names, names) if reported.labelled else added
 
     def dropped_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """Say how large each dropped effect could be, by refitting with its term put back.
@@ -342,6 +358,7 @@ class Fitted(Estimates, ABC):
         for name in ("trace", "penalized", "outlier_share", "rsquared_robust"):
             getattr(self, name)
         self._forget_labels()
+        self.with_every_term = None
         self.model, self.record = self.model.without_data(), self.record.without_rows()
         self.reported = replace(self.reported, covariance=self.record.covariance)
         self.fittedvalues = self.resid = self.weights = self.row_scale = np.zeros(0)

@@ -26,6 +26,20 @@ class _Dropped(float):
         return self
 
 
+class _Widened(float):
+    """A standard error that carries a dagger in any number format."""
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec) + "†"
+
+
+def marked_errors(results: "Fitted") -> pd.Series:
+    """Return the standard errors, with a mark on those that allow for selection."""
+    pairs = zip(results.reported.errors, results.reported.widened, strict=True)
+    errors = [_Widened(error) if widened else error for error, widened in pairs]
+    return pd.Series(errors, results.names, dtype=object)
+
+
 class Column:
     """The coefficients, absorbed effects and statistics of a fit."""
 
@@ -58,7 +72,7 @@ def _coefficients(results: "Fitted") -> pd.DataFrame:
     values = [
         b if kept else _Dropped() for b, kept in zip(results.params, results.selected, strict=True)
     ]
-    columns = {"b": np.array(values, dtype=object), "se": results.bse}
+    columns = {"b": np.array(values, dtype=object), "se": marked_errors(results).to_numpy()}
     columns |= {"t": results.tvalues, "p": results.pvalues}
     for level in (95, 90):
         columns[f"ci{level}l"], columns[f"ci{level}u"] = results.conf_int(1 - level / 100).T
@@ -68,12 +82,16 @@ def _coefficients(results: "Fitted") -> pd.DataFrame:
 def _statistics(results: "Fitted") -> dict[str, Any]:
     """Only a table's first model may label the statistics, so our own keys are their labels."""
     facts = dict(results.report.left + results.report.right)
+    warned = dict.fromkeys(type(finding).__name__ for finding in results.findings)
     found = {
+        "Estimator": results.label,
         "N": results.nobs,
         "se_type": results.cov_type,
         "n_clusters": facts.get("No. Clusters:"),
         "fstat_1st": facts.get("First-stage F:"),
         "Share of outliers": f"{results.outlier_share:.3f}",
         "Robust R²": f"{results.rsquared_robust:.3f}",
+        "† Widened for selection": "yes" if results.reported.widened.any() else None,
+        "Warnings": ", ".join(name.removesuffix("Warning") for name in warned) or None,
     }
     return {key: value for key, value in found.items() if value is not None}

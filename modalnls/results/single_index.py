@@ -42,6 +42,8 @@ class IndexResults(Fitted):
         The number of interior knots.
     """
 
+    advice = "To keep every term, pass penalty=None."
+
     def __init__(self, model: Any, record: Record) -> None:
         super().__init__(model, record)
         self.spline, self.function_names = spline_of(record.fit), model.varying.names
@@ -50,6 +52,10 @@ class IndexResults(Fitted):
         self.index_values = model.dataset.X[:, model.index.columns] @ self.params
         seen = self.index_values[self.weights >= min(0.01, self.weights.max())]
         self.index_range = float(seen.min()), float(seen.max())
+
+    @property
+    def label(self) -> str:
+        return f"{super().label}, single index"
 
     @property
     def _selectable(self) -> list[str]:
@@ -148,7 +154,8 @@ class IndexResults(Fitted):
             ("Functions kept:", f"{self._functions.sum()} of {len(self._functions)}"),
         ]
         left = summary.model_facts(self, ("Interior knots:", str(self.knots)), kept)
-        notes = [*summary.warning_notes(self), *summary.reading_notes(self)]
+        notes = [*summary.warning_notes(self), *summary.dropped_notes(self)]
+        notes += summary.reading_notes(self)
         notes += [*self._selection_notes(), *summary.method_notes(self)]
         points = np.quantile(self.index_values, [0.1, 0.5, 0.9])
         values = function_values(self.record, points)

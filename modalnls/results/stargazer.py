@@ -3,6 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
+from modalnls.results.maketables import marked_errors
+
 
 def register(results_class: type) -> None:
     """Register the class, if stargazer is installed."""
@@ -20,7 +22,7 @@ def _extract(results: Any) -> dict[str, Any]:
         "dependent_variable": results.model.endog_names,
         "cov_names": table.index.to_numpy(),
         "cov_values": table["coef"],
-        "cov_std_err": table["std_err"],
+        "cov_std_err": marked_errors(results)[table.index],
         "p_values": pvalues.astype(object).where(pvalues.notna(), None),
         "conf_int_low_values": table["ci_lower"],
         "conf_int_high_values": table["ci_upper"],

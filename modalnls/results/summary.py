@@ -13,8 +13,10 @@ from modalnls.data.factors import Factors
 from modalnls.exceptions import listing
 from modalnls.functions.index import IndexFunction, expmodel
 from modalnls.inference.absorbed import Absorption
+from modalnls.postfit.comparison import least_squares
 from modalnls.postfit.diagnosis import cluster_effects
 from modalnls.postfit.rejection import leverage_note
+from modalnls.postfit.reported import Reported
 from modalnls.results.render import Facts, Summary, Table, estimates_table, number
 
 if TYPE_CHECKING:
@@ -24,6 +26,11 @@ if TYPE_CHECKING:
 _FORM_LEVEL = 0.01
 _MOST_NAMED = 40
 _MOST_WIDENED = 6
+_DROPPED_LEVEL = 0.05
+_MOST_DROPPED = 12
+# Least squares is shown if it is this many errors away, which on clean data it never is, and this
+# share of the estimate.
+_GAP_ERRORS, _GAP_SHARE = 1.5, 0.2
 _SLOW_LEVELS = 100
 GIVEN = "Intervals and p-values take the selected model as given."
 
@@ -53,7 +60,8 @@ def parametric_report(results: "Results") -> Report:
         right.append(("Exogeneity p-value:", f"{tests.exogeneity_pvalue:.3f}"))
     # What casts doubt on the estimates comes first, then how to read them, then how they were got.
     notes = [*warning_notes(results), *_form_notes(results), *leverage_note(results.record)]
-    notes += [*_least_squares_notes(results), *reading_notes(results), *_selection_notes(results)]
+    notes += [*dropped_notes(results), *_least_squares_notes(results), *reading_notes(results)]
+    notes += _selection_notes(results)
     notes += [*_model_notes(results), *method_notes(results)]
     marks = {
         "at bound": results.record.fit.on_bound(),
@@ -115,7 +123,7 @@ def fit_facts(results: "Fitted") -> list[tuple[str, str]]:
 def _coefficients(results: "Fitted", marks: dict[str, Mask], alpha: float) -> Table:
     exact = results.selected & results.exact
     marks = {**marks, "not identified": results.reported.unidentified, "exact": exact}
-    marks["widened"] = _widened(results)
+    marks["widened"] = results.reported.widened
     shown = np.flatnonzero(results.selected)
     names = [
         results.names[j] + "".join(f" ({mark})" for mark, where in marks.items() if where[j])
@@ -185,8 +193,25 @@ def untested_notes(results: "Fitted") -> Iterator[str]:
         yield f"Kept without a test, since the rows or clusters are too few to judge: {names}."
 
 
-def _widened(results: "Fitted") -> Mask:
-    return np.asarray(results.bse > (1 + 1e-9) * results.reported.plain_errors)
+def dropped_notes(results: "Fitted") -> Iterator[str]:
+    """Give the dropped terms that are significant in the fit with every term."""
+    if (full := results.with_every_term) is None:
+        return
+    found = []
+    for term in results.layout.terms:
+        gone = [j for j in term.positions if not results.selected[j] and full.bse[j] > 0]
+        if gone and (pvalue := full.joint_pvalue(gone)) < _DROPPED_LEVEL:
+            gone.sort(key=lambda j: full.pvalues[j])
+            own = (_estimate(full.reported, j) for j in gone)
+            test = f"{'jointly ' * (len(gone) > 1)}p = {pvalue:.3f}"
+            found.append((pvalue, f"{listing(own, _MOST_WIDENED)}, {test}"))
+    if found:
+        terms = listing((text for _, text in sorted(found)), _MOST_DROPPED, "; ")
+        yield f"Dropped, but significant with every term in: {terms}. {results.advice}"
+
+
+def _estimate(reported: Reported, j: int) -> str:
+    return f"{reported.names[j]} {number(reported.params[j])} ({number(reported.errors[j])})"
 
 
 def reading_notes(results: "Fitted") -> Iterator[str]:
@@ -196,7 +221,7 @@ def reading_notes(results: "Fitted") -> Iterator[str]:
         yield from record.estimator.notes(record.fit)
     if record.options.alpha is not None and record.estimate.shrunk.any():
         yield "The penalty still shrinks some estimates, which biases them towards zero."
-    if (widened := _widened(results)).any():
+    if (widened := results.reported.widened).any():
         errors = []
         for term in results.layout.terms:
             if len(own := term.positions[widened[term.positions]]) == 1:
@@ -205,11 +230,12 @@ def reading_notes(results: "Fitted") -> Iterator[str]:
                 errors.append(
                     f"{term.name} {number(plain[own].min())} to {number(plain[own].max())}"
                 )
-        yield (
-            f"Widened errors allow for dropping {', '.join(record.covariance.responsible)}. Taking "
-            f"the selected model as given, they are: {listing(errors, _MOST_WIDENED)}. If one such "
-            "effect is the question, name it in focus=[...]."
+        causes = listing(record.covariance.responsible, _MOST_WIDENED)
+        note = (
+            f"Widened errors allow for dropping {causes}. Taking the selected model as given, they "
+            f"are: {listing(errors, _MOST_WIDENED)}."
         )
+        yield note if results.layout.intercepts[widened].all() else f"{note} {results.advice}"
     if cluster_effects(record).any():
         yield (
             "Estimates that rest on single clusters, such as their own effects, have no standard "
@@ -254,18 +280,22 @@ def _spread_note(spread: SpreadModel, data: Dataset) -> str:
 
 
 def _least_squares_notes(results: "Results") -> Iterator[str]:
-    if not results.record.estimator.rejects or results.exact or not results.converged:
+    robust = results.record.estimator.drawn_to_mass_point
+    if not (robust and results.converged and not results.exact):
         return
-    table = results.compare_least_squares()
-    large = table["difference"].abs() > np.maximum(2 * results.bse, 0.2 * table["coef"].abs())
-    clear = large & (table["pvalue"] < _FORM_LEVEL / len(table)) & ~results.layout.intercepts
-    owner = {j: t.name for t in results.layout.terms for j in t.positions.tolist()}
-    rows = table.assign(term=[owner[j] for j in range(len(table))])[clear].sort_values("pvalue")
-    if len(rows := rows.drop_duplicates("term").head(3)):
-        pairs = (f"{name} {number(b)} for {number(a)}" for name, a, b, *_ in rows.itertuples())
+    if (other := least_squares(results.record)) is None:
+        return
+    squares, errors = Reported.of(other), results.bse
+    if (full := results.with_every_term) is not None:
+        errors = np.where(results.selected, errors, np.hypot(full.bse, full.params))
+    gaps = np.abs(results.params - squares.params)
+    large = gaps > np.maximum(_GAP_ERRORS * errors, _GAP_SHARE * np.abs(results.params))
+    sizes = np.where(large & ~results.layout.intercepts, gaps / errors, 0.0)
+    worst = (term.positions[sizes[term.positions].argmax()] for term in results.layout.terms)
+    if shown := sorted((j for j in worst if sizes[j]), key=lambda j: -sizes[j]):
         yield (
-            f"Least squares, which estimates average effects, clearly differs: {listing(pairs)}. "
-            "See compare_least_squares()."
+            "Least squares, which estimates average effects, differs. It gives "
+            f"{listing((_estimate(squares, j) for j in shown), 3)}; see compare_least_squares()."
         )
 
 

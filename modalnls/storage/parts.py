@@ -83,8 +83,8 @@ PARTS = {
     "blind spots": Part(BlindSpots, "directions to_parameters", ndim=2),
     "covariance": Part(
         Covariance,
-        "root xi omega freedom estimated unidentified one_row leverage repaired blind added "
-        "responsible",
+        "root xi omega freedom estimated unidentified one_row leverage repaired blind allowance "
+        "dropped twins responsible ramp",
         ndim=2,
     ),
     "freedom": Part(Freedom, "typical"),

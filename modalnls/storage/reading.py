@@ -25,14 +25,14 @@ from modalnls.estimators.procedure import Estimate, Options
 from modalnls.functions.absorbed import Absorbed
 from modalnls.inference.equations import Equations
 from modalnls.results.fitted import Fitted, ResultsWrapper
-from modalnls.storage import archive, version_1, version_2
+from modalnls.storage import archive, version_1, version_2, version_3
 from modalnls.storage.cost import refuse_costly
 from modalnls.storage.models import MODELS
 from modalnls.storage.parts import check, unpack
 from modalnls.storage.writing import FORMAT, VERSION
 
 #: For each earlier format, what restates its documents in the next.
-_UPGRADES = {1: version_1.upgrade, 2: version_2.upgrade}
+_UPGRADES = {1: version_1.upgrade, 2: version_2.upgrade, 3: version_3.upgrade}
 
 
 class _SavedRows(UserRows):
@@ -89,7 +89,7 @@ def load(
         for kept in document["restrictions"]:
             check(np.ndim(kept) == 1 and len(kept) <= model.terms.size, "a restriction")
             model = model.restricted(kept)
-        return ResultsWrapper(_attach(model, document["fit"], penalty))
+        return ResultsWrapper(_attach(model, document["fit"], penalty, document["narrowed"]))
     except (LookupError, AttributeError, TypeError, ArithmeticError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error!r}.") from error
 
@@ -159,7 +159,7 @@ def _build(
     return model.relabelled(_SavedRows(repeated, used, data["labelled"]))
 
 
-def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None) -> Fitted:
+def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None, narrowed: bool) -> Fitted:
     options = Options(
         estimator=unpack(saved["method"]),
         penalty=penalty or unpack(saved["penalty"]),
@@ -188,6 +188,7 @@ def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None) -> Fitte
         controls=controls,
         untested=tuple(saved["untested"]),
         doubts=tuple(saved["doubts"]),
+        curvature=saved["penalty's curvature"],
     )
     covariance = unpack(saved["covariance"])
     if options.cov_type.meat_df < np.inf:
@@ -197,7 +198,8 @@ def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None) -> Fitte
         covariance = replace(covariance, freedom=freedom)
     record = model.record(procedure, estimate, covariance)
     errors, weight = unpack(saved["errors"]), saved["typical weight"]
-    results = model.results(replace(record, typical_weight=weight, known_errors=errors))
+    record = replace(record, typical_weight=weight, known_errors=errors)
+    results: Fitted = model.narrowed(record) if narrowed else model.results(record)
     warned = [(name, text) for name, text in saved["warnings"] if name.endswith("Warning")]
     results.findings = [getattr(exceptions, name)(text) for name, text in warned]
     return results
@@ -246,6 +248,9 @@ def _check_sizes(saved: dict[str, Any], problem: Problem) -> None:
 
 def _check_covariance(saved: dict[str, Any], problem: Problem) -> None:
     size, covariance = len(saved["params"]), saved["covariance"]
-    check(len(covariance["unidentified"]) == size, "the covariance")
-    width = max(len(saved["selected"]), covariance["root"].shape[1])
+    check(len(covariance["unidentified"]) == len(covariance["allowance"]) == size, "the covariance")
+    width = max(
+        len(saved["selected"]), covariance["root"].shape[1], covariance["allowance"].shape[1]
+    )
+    check(np.ndim(covariance["dropped"]) == np.ndim(covariance["twins"]) == 1, "the covariance")
     check(size * width <= 2 * problem.rows.X.size + MAX_COLUMNS**2, "the covariance")

@@ -16,7 +16,7 @@ from modalnls.storage import archive
 from modalnls.storage.models import MODELS
 from modalnls.storage.parts import is_part, pack
 
-FORMAT, VERSION = "modalnls results", 3
+FORMAT, VERSION = "modalnls results", 4
 
 
 def save(results: Fitted, path: str | PathLike[str]) -> None:
@@ -28,7 +28,10 @@ def save(results: Fitted, path: str | PathLike[str]) -> None:
     kind = next(kind for kind, (cls, _) in MODELS.items() if isinstance(model, cls))
     document = {"format": FORMAT, "version": VERSION, "data": _data(model)}
     document["model"] = {"kind": kind, **MODELS[kind][1].describe(model)}
-    archive.write(path, {**document, "restrictions": restrictions, "fit": _fit(results)})
+    # A refit is stored with its dropped parameters, and narrowed again as it is read.
+    narrowed = results.record.whole is not None
+    document |= {"restrictions": restrictions[: len(restrictions) - narrowed], "narrowed": narrowed}
+    archive.write(path, {**document, "fit": _fit(results)})
 
 
 def _data(model: DataModel) -> dict[str, Any]:
@@ -94,7 +97,7 @@ def _solution(fit: Fit) -> dict[str, Any]:
 
 
 def _fit(results: Fitted) -> dict[str, Any]:
-    record = results.record
+    record = results.record.whole or results.record
     estimate, options = record.estimate, record.options
     return _solution(record.fit) | {
         "first stages": list(map(_solution, estimate.first)),
@@ -102,7 +105,8 @@ def _fit(results: Fitted) -> dict[str, Any]:
         "doubts": estimate.doubts,
         "typical weight": record.typical_weight,
         "sampling": options.sampling,
-        "params penalized": results.penalized,
+        "params penalized": results.penalized if results.was_penalized else record.fit.beta,
+        "penalty's curvature": estimate.curvature,
         "shrunk": estimate.shrunk,
         "alpha": estimate.alpha,
         "changes": [estimate.added, estimate.dropped, estimate.controls],

@@ -88,13 +88,8 @@ def test_everything_after_the_fit(rng, design, tmp_path):
     assert model.fit(criterion="cv").selected[:2].all()
     assert model.fit(alpha=result.alpha).selected[:2].all()
     assert (result.dropped_frame()["t"].abs() < 4).all()
-    within = panels.model(table[["y", "x1", "x2", "unit", "period"]], design, PenalizedNLS).fit(
-        None
-    )
-    if result.selected.sum() == 2:
-        assert_allclose(
-            result.compare_least_squares()["least_squares"][:2], within.params, rtol=1e-3
-        )
+    within = panels.model(table, design, PenalizedNLS).fit(None)
+    assert_allclose(result.compare_least_squares()["least_squares"], within.params, atol=1e-5)
     smaller = panels.model(table.drop(columns=["x2", "x3", "x4"]), design).fit(None)
     assert result.refit().compare_restricted(smaller).pvalue < 0.001
     assert np.isfinite(result.get_margeff(at="mean").margeff_se[:2]).all()
@@ -107,7 +102,7 @@ def test_everything_after_the_fit(rng, design, tmp_path):
         pyplot.close(figure)
     bands = result.get_prediction(table).conf_int(obs=True)
     result.remove_data()
-    assert_allclose(result.get_prediction(table).conf_int(obs=True), bands, rtol=0.2, atol=0.5)
+    assert_allclose(result.get_prediction(table).conf_int(obs=True), bands)
 
 
 def test_the_allowance_works_on_what_is_left(rng):

@@ -25,9 +25,10 @@ def result(survey):
         lambda r: r.delta(lambda b: b["z1"] + b["x1"]),
     ],
 )
-def test_a_dropped_parameter_is_refused(result, test):
+def test_a_dropped_parameter_needs_the_allowance(result, test):
+    assert 0 <= test(result).pvalue < 1e-3
     with pytest.raises(ValueError, match="'z1' was dropped"):
-        test(result)
+        test(result.model.fit(allowance=False))
 
 
 def test_dropped_parameters_leave_other_tests_alone(result):

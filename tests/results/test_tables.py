@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import statsmodels.formula.api as smf
 
-from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel, latex_table
+from modalnls import PenalizedCQR, PenalizedModalNLS, PenalizedNLS, expmodel, latex_table
 from tests.reference import load
 
 CLUSTERS = {"cov_type": "cluster", "cov_kwds": {"groups": "sid"}}
@@ -33,6 +33,28 @@ def test_beside_statsmodels_and_pyfixest(castle):
     assert (found["sid"], found["year"]) == (["-", "x", "x"], ["-", "-", "x"])
     assert found["Clusters"] == ["-", "50", "50"]
     assert found["Share of outliers"][2] == f"{ours.outliers.mean():.3f}"
+
+
+@pytest.mark.filterwarnings("ignore::modalnls.ModalNLSWarning")
+def test_estimators_widened_errors_and_warnings_are_marked(survey):
+    survey["twin"] = survey.x1 + 0.2 * survey.z1
+    survey["lone"] = 1.0 * (survey.index == 3)
+    fits = [
+        PenalizedModalNLS.from_formula("y ~ x1 + twin", survey, unpenalized=["x1"]).fit(alpha=9),
+        PenalizedNLS.from_formula("y ~ x1 + lone", survey).fit(None),
+        PenalizedCQR.from_formula("y ~ x1", survey).fit(quantiles=[0.5]),
+        PenalizedNLS.from_formula("y ~ x1", survey[survey.y > 0], expmodel).fit(variance="poisson"),
+    ]
+    table = maketables.ETable(fits)
+    found = rows(table)
+    assert found["Estimator"] == ["Modal", "Least squares", "Quantile 0.5", "Quasi-poisson"]
+    assert ["†" in cell for cell in found["x1"]] == [True, False, False, False]
+    assert f"({fits[0].bse['x1']:.3f}†)" in found["x1"][0]
+    assert found["† Widened for selection"] == ["yes", "-", "-", "-"]
+    assert found["Warnings"] == ["-", "Identification", "-", "-"]
+    assert "†" in latex_table(table)
+    stargazer = pytest.importorskip("stargazer.stargazer")
+    assert stargazer.Stargazer(fits).render_html().count("†") == 1
 
 
 @pytest.mark.parametrize("cell", ["b", "b:.2e* [ci95l, ci95u]", "b:d (p)"])

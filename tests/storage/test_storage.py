@@ -223,6 +223,31 @@ def test_version_3_still_opens(kind):
     assert_allclose(sums, expected["sums"])
 
 
+@pytest.mark.parametrize(
+    ("version", "kind"),
+    [(3, "widened"), (3, "refit"), *((4, k) for k in ("widened", "refit", "absorbed", "shrunk"))],
+)
+def test_a_saved_allowance_stays(version, kind, tmp_path):
+    """Releases 0.3.0 and 0.4.0 wrote these files and numbers. Never write them again."""
+    every = json.loads((SAVED / f"version_{version}_allowance.json").read_text("utf-8"))
+    first = load(SAVED / f"version_{version}_{kind}.npz")
+    first.save(tmp_path / "fit")
+    for result in (first, load(tmp_path / "fit")):
+        found = {
+            "table": result.summary_frame().iloc[:, :6],
+            "bands": result.get_prediction(pd.DataFrame(every["new"])).summary_frame(),
+            "allowance": result.allowance,
+            "covariance": result.cov_params(),
+            "margins": result.get_margeff().margeff_se,
+            "F": result.f_test("x, other").statistic,
+        }
+        for name, values in found.items():
+            assert_allclose(values, every[kind][name], rtol=1e-7, err_msg=name)
+        assert (
+            "x (widened)" in str(result.get_robustcov_results("HC1").summary()) or kind == "shrunk"
+        )
+
+
 def saved(formula, data, path, **options):
     result = PenalizedNLS.from_formula(formula, data, **options).fit(penalty=None)
     result.save(path)

@@ -19,6 +19,7 @@ from modalnls.data.dataset import Term
 from modalnls.data.formula.factor import Factor, Value
 from modalnls.data.formula.operations import MAX_CELLS, check_width
 from modalnls.data.formula.scope import Scope
+from modalnls.data.formula.syntax import polynomial_in
 from modalnls.exceptions import FormulaError, listing
 
 MAX_TERMS = 5_000
@@ -146,6 +147,7 @@ class Design:
                 used.append(term)
         if not used:
             raise FormulaError(f"drop_cols leaves no column of {listing(info.column_names)}.")
+        self._trace_products()
         learnt = {f.name(): info.factor_infos[f] for term in used for f in term.factors}
         self.factors = {label: f for label, f in self.factors.items() if label in learnt}
         self._levels = {k: v.categories for k, v in learnt.items() if v.type == "categorical"}
@@ -164,6 +166,17 @@ class Design:
         products = [columns for subterm in subterms for columns in _products(info, subterm)]
         self._products += [products[j] for j in kept]
         self.columns += [names[j] for j in kept]
+
+    def _trace_products(self) -> None:
+        """Say of each term which lone factors it is a product or a power of, if it is."""
+        lone = {label for term in self.terms if len(term.factors) == 1 for label in term.factors}
+        labels = {self.factors[label].code: label for label in lone}
+        for j, term in enumerate(self.terms):
+            if len(term.factors) > 1 and term.factors <= lone:
+                self.terms[j] = term._replace(made_of=term.factors)
+            elif len(term.factors) == 1:
+                codes = polynomial_in(self.factors[min(term.factors)].code, labels)
+                self.terms[j] = term._replace(made_of=frozenset(map(labels.__getitem__, codes)))
 
     def level_orders(self) -> dict[str, list[Any]]:
         """Return the levels of each variable that is a term of its own, the reference first."""

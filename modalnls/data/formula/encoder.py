@@ -63,10 +63,11 @@ class FormulaEncoder:
         terms = []
         for prefix, design in self.designs.items():
             first = self.span(prefix).start
-            for name, positions, factors, aliases, coding in design.terms:
+            for name, positions, factors, aliases, coding, made_of in design.terms:
                 factors = frozenset(_within(prefix, factor) for factor in factors)
+                made_of = frozenset(_within(prefix, factor) for factor in made_of)
                 name, aliases = _within(prefix, name), (name, *aliases)
-                terms.append(Term(name, first + positions, factors, aliases, coding))
+                terms.append(Term(name, first + positions, factors, aliases, coding, made_of))
         return terms
 
     def factors(self, variables: pd.DataFrame) -> dict[str, list[Any]]:

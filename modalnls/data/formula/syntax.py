@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, pairwise
 
 from modalnls.exceptions import FormulaError
@@ -28,6 +28,9 @@ _ABSORBED = re.compile(
     r"|(?P<name>[^\W\d][\w.]*))(?(factor)\s*\))\s*(?P<next>[+:^])"
 )
 _BLOCK = re.compile(r"\s*([^\W\d]\w*)\s*(?::(.*))?", re.DOTALL)
+_ARITHMETIC_CALL = re.compile(r"(?:I|(?:np\.)?(?:square|power))\((.*?)(?:, \d+)?\)")
+# With # for a variable: sums, products, whole powers, and division by a number.
+_POLYNOMIAL = re.compile(r"([#\d\s.+()-]|\*\* (?=\d+(?![\d.]))|\*(?!\*)|/ (?=[\d.]))*")
 
 
 def normalize(name: str) -> str:
@@ -161,3 +164,14 @@ def rename(code: str, substitute: Callable[[str, bool, bool], str | None]) -> st
         return substitute(name, quoted, as_factor) or match[0]
 
     return _TOKEN.sub(replace, code)
+
+
+def polynomial_in(code: str, others: Iterable[str]) -> list[str]:
+    """Return the `others` that a call such as I(x ** 2) is a polynomial in; none if it is not."""
+    if not (call := _ARITHMETIC_CALL.fullmatch(code)):
+        return []
+    inside, found = call[1], []
+    for other in sorted(filter(inside.__contains__, others), key=len, reverse=True):
+        found += [other] * (other in inside)
+        inside = inside.replace(other, "#")
+    return found if _POLYNOMIAL.fullmatch(inside) else []

@@ -119,6 +119,7 @@ class Covariates:
 
     def __init__(self, problem: Problem, start: Start) -> None:
         self.rows, n = problem.rows, len(problem)
+        self._stand_ins = start.ignored
         columns, levels = _candidates(problem.g, X := self.rows.columns(), start)
         features, scales = column_values(X, columns, levels), np.empty((3, len(columns)))
         far = [(columns[:0], columns[:0], levels[:0])]
@@ -147,7 +148,10 @@ class Covariates:
         """Return the numeric columns, less those whose parameters are not at `free`."""
         width = problem.rows.X.shape[1] - problem.g.label_columns
         owners = [parameter.column for parameter in problem.g.parameters([""] * width)]
-        dropped = set(owners) - {owners[j] for j in free}
+        used = {owners[j] for j in free}
+        dropped = set(owners) - used.union(
+            *(self._stand_ins[j] for j in self._stand_ins.keys() & used)
+        )
         return np.array([j for j in self.numeric if j not in dropped], dtype=int)
 
     def leverage_weights(self, problem: Problem, free: Indices) -> Floats:

@@ -39,6 +39,10 @@ class ModalRegression(Estimator):
 
     rejects = drawn_to_mass_point = True
 
+    @property
+    def label(self) -> str:
+        return "Mode" if self.bandwidth_rule == "mode" else "Modal"
+
     def pilot(self, problem: Problem, start: Start, free: Indices, tolerance: float) -> Fit:
         if start.exact is not None:
             given = least_absolute(problem, start.exact, free[:0])
@@ -54,15 +58,22 @@ class ModalRegression(Estimator):
 
     def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, tolerance: float) -> Fit:
         assert isinstance(fit, ModalFit)
-        covariates = fit.equations.covariates
-        if covariates.rows.X is not fit.problem.rows.X:
-            covariates = Covariates(fit.problem, start)
+        covariates = _covariates(fit, start)
         fit = replace(
             fit.solved(beta, free, tolerance=LOOSE, after=fit.solution, warm=True),
             equations=SpreadEquations(covariates, self.spread_rule, dict(fit.equations.roots)),
             leverage_weights=covariates.leverage_weights(fit.problem, free),
         )
         return self._solved(fit, tolerance)
+
+    def reweighted(self, fit: Fit, start: Start, free: Indices) -> Fit:
+        if not isinstance(self.bandwidth_rule, str):
+            return fit
+        weights = _covariates(fit, start).leverage_weights(fit.problem, free)
+        if np.all(weights == fit.leverage_weights):
+            return fit
+        problem = fit.problem.weighted(weights / fit.leverage_weights)
+        return replace(fit, problem=problem, leverage_weights=weights).solved(fit.beta, fit.free)
 
     def _solved(self, fit: ModalFit, tolerance: float) -> Fit:
         if isinstance(self.bandwidth_rule, str):
@@ -115,3 +126,9 @@ class ModalRegression(Estimator):
             f"The bandwidth rejects {rejected} of the {n} rows, so the fit describes a minority of "
             "the data. Try a wider bandwidth or another start."
         )
+
+
+def _covariates(fit: Fit, start: Start) -> Covariates:
+    if isinstance(fit, ModalFit) and fit.equations.covariates.rows.X is fit.problem.rows.X:
+        return fit.equations.covariates
+    return Covariates(fit.problem, start)

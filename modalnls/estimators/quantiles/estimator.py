@@ -76,6 +76,10 @@ class CompositeQuantiles(Estimator):
 
     drawn_to_mass_point = True
 
+    @property
+    def label(self) -> str:
+        return "Composite quantile" if self.quantiles[1:] else f"Quantile {self.quantiles[0]:g}"
+
     def pilot(self, problem: Problem, start: Start, free: Indices, tolerance: float) -> Fit:
         # The check loss resists outliers in y alone, so the modal fit says which rows take part.
         modal = ModalRegression(spread_rule="constant").pilot(problem, start, free, ROUGH)

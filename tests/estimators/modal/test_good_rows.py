@@ -167,16 +167,19 @@ def test_counts_are_not_censored(rng):
 
 def test_the_comparison_with_least_squares(survey):
     result = fit("y ~ x1 + x2 + z1", survey, weights="w").fit(bandwidth=1.5)
-    kept = result.params.index[result.selected]
-    table, squares = (
-        result.compare_least_squares().loc[kept],
-        smf.wls(f"y ~ {' + '.join(kept[1:])}", survey, weights=survey.w).fit(),
+    table, kept = result.compare_least_squares(), result.selected.to_numpy()
+    squares = smf.wls("y ~ x1 + x2 + z1", survey, weights=survey.w).fit(cov_type="HC3")
+    assert not kept.all()
+    assert_allclose(
+        table[["least_squares", "least_squares_std_err"]].T, [squares.params, squares.bse]
     )
-    assert_allclose(table["least_squares"], squares.params)
     X, u = squares.model.wexog, (result.resid * survey.w**0.5).to_numpy() / 1.5
-    w = np.exp(-(u**2) / 2)
-    hats = [(np.linalg.qr(X * root[:, None])[0] ** 2).sum(axis=1) for root in (w**0.5, w**0)]
-    ours = (1.5 * u * w / (1 - hats[0]))[:, None] * X @ np.linalg.inv(X.T * ((1 - u**2) * w) @ X)
+    w, J = np.exp(-(u**2) / 2), X[:, kept]
+    hats = [(np.linalg.qr(A)[0] ** 2).sum(axis=1) for A in (J * w[:, None] ** 0.5, X)]
+    ours = np.zeros_like(X)
+    ours[:, kept] = (
+        (1.5 * u * w / (1 - hats[0]))[:, None] * J @ np.linalg.inv(J.T * ((1 - u**2) * w) @ J)
+    )
     theirs = (np.asarray(squares.wresid) / (1 - hats[1]))[:, None] * X @ np.linalg.inv(X.T @ X)
     assert_allclose(table["std_err"], np.linalg.norm(ours - theirs, axis=0))
 

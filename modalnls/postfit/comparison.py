@@ -1,0 +1,54 @@
+"""Least squares on every term that the user gave, beside the reported fit."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from modalnls._typing import Floats
+from modalnls.core.fit import Fit
+from modalnls.core.losses import Squared
+from modalnls.core.problem import Problem
+from modalnls.estimators.least_squares import LeastSquares
+from modalnls.inference.covariances import CovarianceType
+from modalnls.inference.equations import Equations
+from modalnls.inference.sandwich import inverse_bread
+from modalnls.postfit.allowance import with_dropped_terms
+from modalnls.postfit.record import Record
+
+
+def least_squares_fit(fit: Fit, problem: Problem) -> Fit:
+    """Solve this problem by least squares, from a fit's estimate."""
+    everyone = np.ones(len(problem), dtype=bool)
+    start = Fit(problem, everyone, Squared(), fit.free, fit.solution, fit.scale)
+    return start.solved(fit.beta, fit.free, tolerance=1e-6)
+
+
+def least_squares(record: Record) -> Record | None:
+    """Return least squares with the dropped terms put back; None if it is not finite."""
+    options = replace(record.options, estimator=LeastSquares(), penalty=None)
+    other = replace(record, procedure=replace(record.procedure, options=options))
+    if record.estimate.first:
+        other = replace(other, estimate=other.procedure.run())
+        return other.with_fit(other.fit)
+    fit, dropped = with_dropped_terms(record.fit, other.procedure)
+    fit = replace(fit, free=np.union1d(fit.free, dropped))
+    fit = least_squares_fit(fit, fit.problem.with_spread(None))
+    return other.with_fit(fit) if np.isfinite(fit.solution.loss) else None
+
+
+def difference_errors(first: Record, second: Record) -> Floats:
+    """Take the errors from both fits' scores, so that neither need be efficient."""
+    kind = first.options.cov_type if first.options.cov_type.robust else CovarianceType()
+    free = np.union1d(first.covariance.estimated, second.covariance.estimated)
+    gaps = np.zeros((len(first.fit.kept), len(free)))
+    for sign, record in ((1, first), (-1, second)):
+        fit, estimated = record.fit, record.covariance.estimated
+        equations = record.procedure.stacked(
+            record.estimate.first, fit, Equations.of(fit, estimated)
+        )
+        equations = kind.corrected(equations)
+        influence = equations.scores @ (inverse_bread(equations) @ equations.to_parameters.T)
+        gaps[:, np.searchsorted(free, estimated)] += sign * influence
+    errors = np.full(len(first.fit.beta), np.nan)
+    errors[free] = np.sqrt(np.abs(kind.meat(equations.along(gaps, np.ones(len(gaps)))).diagonal()))
+    return errors[: first.parameters.size]
