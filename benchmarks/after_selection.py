@@ -137,7 +137,7 @@ def error_ratios(spec: Specification, model: Any) -> dict[str, Any]:
 
 
 def errors(runner: Runner) -> list[Row]:
-    """Ratios of errors in ten real models: the median, the worst model's median, and the largest."""
+    """Error ratios in ten real models: the median, the worst model's median, and the largest."""
     rows = []
     for model in (PenalizedModalNLS, PenalizedNLS):
         found = pd.DataFrame([error_ratios(spec, model) for spec in SPECIFICATIONS])
