@@ -20,6 +20,7 @@ STUDIES = (
     "intervals",
     "panels",
     "applied",
+    "instruments",
     "single_index",
     "comparison",
     "real_data",

@@ -1,18 +1,17 @@
-"""Survey weights, quasi-likelihood and instruments."""
+"""Survey weights and quasi-likelihood."""
 
 import time
 import warnings
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.random import Generator
 
-from benchmarks.designs import Array, sparse, with_constant
+from benchmarks.designs import sparse, with_constant
 from benchmarks.runner import Runner
 from benchmarks.table import Row, failures, mean, share
-from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel, linear
+from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel
 from tests.reference import load
 
 WAGES = "np.log(wage) ~ education + experience + I(experience**2) + ethnicity + smsa"
@@ -113,47 +112,4 @@ def ppml(runner: Runner) -> list[Row]:
     return rows
 
 
-def instrumented(
-    rng: Generator, curved: bool = False, gross: str = "", n: int = 500
-) -> pd.DataFrame:
-    """The effect of d is 0.5, and the first stage's F is near 50 at n = 500."""
-    x, noise, z, v, e = rng.normal(size=(5, n))
-    d = 0.32 * z + 0.5 * x + v
-    index = 1 + 0.5 * d + 0.5 * x + 0.5 * v
-    y: Array = np.exp(index + 0.5 * e) if curved else index + e
-    table = pd.DataFrame({"y": y, "d": d, "x": x, "noise": noise, "z": z})
-    if gross:
-        table[gross] += (rng.random(n) < 0.1) * rng.normal(0, 15, n)
-    return table
-
-
-def _instruments(curved: bool, gross: str, rng: Generator) -> dict[str, float]:
-    table, formula = instrumented(rng, curved, gross), "y ~ x + noise + [d ~ z]"
-    g: Any = expmodel if curved else linear
-    ours = PenalizedModalNLS.from_formula(formula, table, g).fit()
-    squares = PenalizedNLS.from_formula(formula, table, g).fit(None)
-    low, high = ours.conf_int().loc["d"]
-    errors = {"ours": (ours.params["d"] - 0.5) ** 2, "squares": (squares.params["d"] - 0.5) ** 2}
-    return {**errors, "coverage": low <= 0.5 <= high, "failed": not ours.converged}
-
-
-def instruments(runner: Runner) -> list[Row]:
-    """The modal fit beside least squares, which for a linear model is 2SLS. 300 draws."""
-    rows = []
-    for curved, gross in ((False, ""), (False, "y"), (False, "d"), (False, "z"), (True, "")):
-        results = runner.run(f"{curved} {gross}", partial(_instruments, curved, gross), 300)
-        ratio = (results["ours"].mean() / results["squares"].mean()) ** 0.5
-        rows.append(
-            {
-                "g": "expmodel" if curved else "linear",
-                "10% gross errors in": gross or "nothing",
-                "RMSE": f"{results['ours'].mean() ** 0.5:.3f}",
-                "over least squares'": f"{ratio:.2f}",
-                "coverage": share(results["coverage"]),
-                "failed": failures(results),
-            }
-        )
-    return rows
-
-
-TABLES = [weights, counts, ppml, instruments]
+TABLES = [weights, counts, ppml]

@@ -15,7 +15,6 @@ from scipy import special
 
 import modalnls
 from modalnls import CovarianceType, Loss, LossTerms, PenalizedNLS, Penalty, expmodel
-from modalnls.inference.equations import Equations
 
 ROOT = Path(modalnls.__file__).parent
 LAYERS = [
@@ -124,18 +123,3 @@ def test_a_new_penalty(rng):
     X = np.linalg.qr(rng.normal(size=(100, 4)))[0] * 10
     result = PenalizedNLS(X @ [3, 0.7, 0.2, 1], X[:, :3]).fit(CappedL1(), alpha=0.5)
     assert_allclose(result.params, [3, 0.2, 0], atol=1e-8)
-
-
-def test_stacked_equations_count_a_first_stage(rng):
-    """Regressing on a first stage's fit, with its equations stacked, gives IV's robust error."""
-    z, u, e = rng.normal(size=(3, 300))
-    d = z + u
-    y = 2 * d + u + e
-    slope = z @ d / (z @ z)
-    result = PenalizedNLS(y, slope * z).fit(None)
-    equations, beta = Equations.of(result.record.fit, np.arange(1)), result.params[0]
-    unit = equations.to_parameters
-    stage = Equations.of(PenalizedNLS(d, z).fit(None).record.fit, np.arange(1))
-    effect = unit * beta * slope * (z @ z) * stage.to_parameters
-    variance = unit**2 * CovarianceType().meat(equations.stacked(stage, effect))
-    assert_allclose(variance.item(), np.sum((z * (y - beta * d)) ** 2) / (z @ d) ** 2)

@@ -1,32 +1,23 @@
 """A solution together with the problem, the loss and the rows that it belongs to."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.instruments.moments import Moments
 from modalnls.core.losses import Loss, LossTerms
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.solver import Solution, solve
+from modalnls.core.spread import PowerSpread, SpreadModel
 
 # Above this mean, uneven leverages bias the estimated spread, however rough the fit.
 _SMALL_LEVERAGE = 0.01
 
 AnyFit = TypeVar("AnyFit", bound="Fit")
-
-
-class SpreadModel(Protocol):
-    """How the errors' spread differs between rows."""
-
-    def relative(self, X: Floats, fitted: Floats, root_weights: Floats) -> Floats:
-        """Return v, which comes on top of the user's weights."""
-
-    def follows(self, names: Sequence[str]) -> list[str]:
-        """Say what it follows, given the names of X's columns."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,19 +43,42 @@ class Fit:
         return self.solution.beta
 
     @cached_property
-    def objective(self) -> Objective:
-        """The loss on the rows that take part."""
-        return Objective(self.problem.subset(self.kept), self.loss)
-
-    @property
     def used(self) -> Problem:
         """The rows that take part."""
-        return self.objective.problem
+        return self.problem.subset(self.kept)
+
+    @cached_property
+    def moments(self) -> Moments | None:
+        """With instruments, the equations of the rows that take part."""
+        if self.problem.rows.instruments is None:
+            return None
+        power = self.spread if isinstance(self.spread, PowerSpread) else None
+        used = (
+            self.used.spread_by(1 / power.of_fit(self.used.fitted(self.beta)))
+            if power
+            else self.used
+        )
+        return Moments(used, self.loss, power, self.beta, self.free)
+
+    @cached_property
+    def objective(self) -> Objective:
+        """The loss on the rows that take part. With instruments, g is its tangent along Jhat."""
+        if (moments := self.moments) is None:
+            return Objective(self.used, self.loss)
+        return moments.tangent(every := np.arange(len(self.beta)), moments.instrumented(every))
 
     @cached_property
     def terms(self) -> LossTerms:
         """The loss in each row that takes part."""
-        return self.objective.terms(self.solution.fitted)
+        return Objective(self.used, self.loss).terms(self.solution.fitted)
+
+    def score_columns(self, positions: Indices) -> Floats:
+        """Return what multiplies psi in the equations: J or Jhat, and 0 in rows with no part."""
+        if self.moments:
+            return self.padded(self.moments.instrumented(positions))
+        jacobian = self.problem.jacobian(self.beta, positions)
+        jacobian[~self.kept] = 0.0
+        return jacobian
 
     @cached_property
     def fitted(self) -> Floats:
@@ -86,7 +100,7 @@ class Fit:
         """Go from the rows that take part to all rows, with zeros for the others."""
         if len(values) == len(self.kept):
             return values
-        every = np.zeros(len(self.kept))
+        every = np.zeros((len(self.kept), *values.shape[1:]))
         every[self.kept] = values
         return every
 
@@ -120,8 +134,18 @@ class Fit:
         return bound
 
     def solved(self: AnyFit, beta: Floats, free: Indices, **options: Any) -> AnyFit:
-        """Return the fit of the parameters at `free`, from `beta`, with the same tuning."""
-        solution = solve(self.objective, beta, free, **options)
-        found = solution.problem
-        problem = replace(self.problem, g=found.g, projection=found.projection)
+        """Return the fit of the parameters at `free`, from `beta`, with the same tuning.
+
+        With instruments a penalized fit is that of the tangent, and any other solves the moments.
+        """
+        problem, power = self.problem, self.spread
+        if self.moments and not options.get("shrinkage"):
+            solution = replace(self.moments, beta=beta, free=free).solved(**options)
+        else:
+            solution = solve(self.objective, beta, free, **options)
+        if self.moments is None or not options.get("shrinkage"):
+            problem = replace(problem, g=solution.problem.g, projection=solution.problem.projection)
+        if isinstance(power, PowerSpread):
+            before = power.of_fit(self.problem.fitted(self.beta))
+            problem = problem.spread_by(power.of_fit(problem.fitted(solution.beta)) / before)
         return replace(self, problem=problem, free=free, solution=solution)

@@ -83,6 +83,12 @@ class Problem:
         """Replace the fitted spread, and the multiplier that goes with it."""
         return Problem(self.g, self.rows, self.bounds, spread, multiplier, self.projection)
 
+    def spread_by(self, factors: Floats) -> "Problem":
+        """Multiply each row's spread."""
+        return self.with_spread(
+            factors * (1 if self.spread is None else self.spread), self.multiplier
+        )
+
     def weighted(self, weights: Floats) -> "Problem":
         """Multiply each row's loss."""
         return self.with_spread(

@@ -9,6 +9,7 @@ import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.algebra import median
+from modalnls.core.instruments.variables import InstrumentSet
 
 #: Above this many rows a leverage is small, and the loss close to quadratic near its minimum.
 MANY_ROWS = 5000
@@ -39,6 +40,7 @@ class Rows:
         A value shared by so many responses that they must not set the scale.
     counts : ndarray or None
         How many times each row's loss counts, if not once.
+    instruments : InstrumentSet or None
     """
 
     y: Floats
@@ -48,6 +50,7 @@ class Rows:
     mass_point: float | None = None
     positions: Indices | None = None
     counts: Floats | None = None
+    instruments: InstrumentSet | None = None
 
     @classmethod
     def of(cls, y: Floats, X: Floats, weights: Floats | None = None) -> "Rows":
@@ -71,7 +74,8 @@ class Rows:
             X, positions = X.take(positions, axis=0), None
         y, roots = self.y[chosen], self.root_weights[chosen]
         counts = None if self.counts is None else self.counts[chosen]
-        return Rows(y, X, roots, self.resolution, self.mass_point, positions, counts)
+        instruments = self.instruments and self.instruments.subset(chosen)
+        return Rows(y, X, roots, self.resolution, self.mass_point, positions, counts, instruments)
 
     @cached_property
     def order(self) -> Indices:
@@ -115,6 +119,11 @@ class Rows:
     def columns(self) -> Floats:
         """Return these rows of X."""
         return self.X if self.positions is None else self.X[self.positions]
+
+    def covariates(self, X: Floats | None = None, span: slice = slice(None)) -> Floats:
+        """Return X, or its block at `span`, followed by any excluded instruments."""
+        X = self.columns() if X is None else X
+        return np.hstack([X, self.instruments.excluded[span]]) if self.instruments else X
 
     def apply(self, function: Callable[[Floats], Floats]) -> Floats:
         """Evaluate a function of X with one result for each row."""

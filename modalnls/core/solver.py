@@ -24,9 +24,9 @@ from modalnls.core.ranges import SEED, plausible
 TIGHT, LOOSE = 1e-8, 0.03
 MAX_ITERATIONS = 1000
 
-_ROUNDING = (16 * float(np.finfo(float).eps)) ** 2
+ROUNDING = (16 * float(np.finfo(float).eps)) ** 2
 # When rounding in g stops all progress, this distance still counts as converged.
-_STALLED = 1e-4
+STALLED = 1e-4
 # Newton steps begin once MEM's steps are shorter than this many standard errors.
 _NEWTON_RANGE = 2.0
 # On many rows, a Gram matrix is reused once steps move the fit by less than this many scales.
@@ -42,7 +42,7 @@ _PROBES, _PROBE_ROWS = 64, 200
 _STALE = 0.1
 # Among many levels some always lie where two modes merge, and creep. So the tolerance is at
 # least this many standard errors for each row.
-_CREEP = 3e-9
+CREEP = 3e-9
 
 
 @dataclass
@@ -123,14 +123,14 @@ def solve(
     walk = _Walk(
         objective, free, bounds, shrinkage, (after and after.workspace) or Workspace(), projects
     )
-    enough = max(tolerance, _CREEP * len(problem) * projects * objective.loss.has_newton)
+    enough = max(tolerance, CREEP * len(problem) * projects * objective.loss.has_newton)
     if not isinstance(start, Expansion):
         start = walk.expand(problem.clip(start), warm)
     if not start.loss < np.inf:
         return Solution(problem, start, False)
     end, converged, iterations = walk.run(start, enough, max_iterations)
     # A fit that only steers a search is spared the exact projection, and the check.
-    if projects and tolerance < _STALLED:
+    if projects and tolerance < STALLED:
         walk.objective = walk.objective.projected(end, enough, np.inf)[0]
         end = walk.objective.expand(end.beta, free)
     if converged and tolerance < LOOSE and problem.g.has_local_optima:
@@ -231,7 +231,7 @@ class _Walk:
         if self._rounding[0] is not here:
             current = here.beta[self.free]
             size = here.magnitude + abs(float(here.gram.diagonal().dot(current * current)))
-            self._rounding = here, _ROUNDING * size
+            self._rounding = here, ROUNDING * size
         return bool(excess <= self._rounding[1])
 
     def is_optimal(self, here: Expansion, beta: Floats, length: float, tolerance: float) -> bool:
@@ -313,7 +313,7 @@ class _Walk:
             else:
                 damping = max(growth * damping, 1e-2 * self._bend(here, damping_scale))
                 growth, failures = min(2 * growth, 100.0), failures + 1
-        close = self.is_optimal(here, *self.propose(here, None), max(tolerance, _STALLED))
+        close = self.is_optimal(here, *self.propose(here, None), max(tolerance, STALLED))
         return here, close and drift < LOOSE, iteration + 1
 
     def _bend(self, here: Expansion, damping_scale: Floats) -> float:

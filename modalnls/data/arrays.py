@@ -10,7 +10,7 @@ from modalnls._typing import Floats, Mask
 from modalnls.data.columns import as_numbers, constant_columns, dummy_levels, require_finite
 from modalnls.data.dataset import Dataset, Term, UserRows, as_series, read_weights
 from modalnls.data.tables import as_pandas, as_table, detached, is_pandas, one_thread_at_a_time
-from modalnls.exceptions import listing
+from modalnls.exceptions import listing, unknown
 
 # Results compute some things on demand, so they keep their own X unless memory forbids.
 _LARGEST_COPY = 10_000_000
@@ -65,6 +65,33 @@ def read_arrays(
         pd.DataFrame(X, rows.labels, pd.Index(columns, dtype=object), copy=False),
         weights_name=weights if isinstance(weights, str) else None,
     )
+
+
+def read_instrumented(
+    endog: Any,
+    exog: Any,
+    endogenous: Any,
+    instruments: Any,
+    weights: Any,
+    missing: str,
+    only: Mask | None,
+) -> Dataset:
+    """Read `exog`, with the names or positions of its `endogenous` columns, and the instruments."""
+    if endogenous is None or instruments is None:
+        raise ValueError("endogenous and instruments go together. Pass both, or neither.")
+    excluded = read_arrays(endog, instruments, None, missing, "instruments", only)
+    data = read_arrays(endog, exog, weights, missing, "exog", excluded.rows.used)
+    known = {name: j for j, name in enumerate(data.columns)} | {
+        j: j for j in range(len(data.columns))
+    }
+    given: list[Any] = [endogenous] if np.isscalar(endogenous) else list(endogenous)
+    if absent := [key for key in given if isinstance(key, bool | np.bool_) or key not in known]:
+        raise ValueError(unknown("column of exog in endogenous:", absent[0], data.columns))
+    names = (
+        excluded.columns if has_names(as_pandas(instruments)) else default_names(excluded.X, "z")
+    )
+    positions = np.unique([known[key] for key in given]).astype(int)
+    return data.instrumented(positions, excluded.X[data.rows.used[excluded.rows.used]], names)
 
 
 def has_names(exog: Any) -> bool:

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from modalnls._typing import Floats, Indices, Mask
-from modalnls.data.columns import LARGEST, as_numbers, describe_row
+from modalnls.data.columns import LARGEST, as_numbers, constant_columns, describe_row
 from modalnls.data.factors import Factors, Interaction, Labels, WithLabels
 from modalnls.data.tables import as_table, is_pandas
-from modalnls.exceptions import listing, unknown
+from modalnls.exceptions import IdentificationError, listing, unknown
 from modalnls.functions.base import MeanFunction
 
 
@@ -258,23 +258,27 @@ class Dataset:
     sampling: bool = False
 
     @property
-    def controls(self) -> list[str]:
-        """The names of the first stages' residuals, which follow an encoded X as zeros."""
-        endogenous = () if self.instruments is None else self.instruments.endogenous
-        return [f"control({self.columns[j]})" for j in endogenous]
-
-    @property
     def typical(self) -> Floats:
-        """What follows X's columns in a row with no controls, at an average absorbed level."""
-        factors = 0 if self.absorbed is None else len(self.absorbed.levels)
-        return np.r_[np.zeros(len(self.controls)), np.full(factors, -1.0)]
+        """What follows X's columns in a row at an average absorbed level."""
+        return np.full(0 if self.absorbed is None else len(self.absorbed.levels), -1.0)
+
+    def instrumented(self, endogenous: Indices, Z: Floats, names: list[str]) -> "Dataset":
+        """Add instruments for these columns. A constant is no excluded instrument."""
+        varies = np.flatnonzero(~constant_columns(Z))
+        if not 0 < len(endogenous) <= len(varies):
+            raise IdentificationError(
+                f"Too few instruments: there are {len(varies)} for {len(endogenous)} "
+                "endogenous columns."
+            )
+        return replace(
+            self, instruments=Instruments(endogenous, Z[:, varies], [names[j] for j in varies])
+        )
 
     def encode(self, exog: Any) -> tuple[Floats, UserRows]:
         """Return X for the complete rows of new data, or for the rows in use if None."""
         X, rows = self.X, UserRows.every(self.rows.labels, self.rows.labelled)
         if exog is not None:
             X, rows = self.encoder.encode(exog.exog if isinstance(exog, WithLabels) else exog)
-        X = np.pad(X, [(0, 0), (0, len(self.controls))]) if self.controls else X
         if self.absorbed is None:
             return X, rows
         if exog is None:

@@ -41,9 +41,12 @@ class LeastSquares(Estimator):
                 problem.thinned(search_rows(len(free))), self.loss, guesses, free
             ).beta
         solution = solve(Objective(problem, self.loss), guesses[0], free, tolerance=tolerance)
-        return self.scaled(
-            Fit(solution.problem, np.ones(len(problem), dtype=bool), self.loss, free, solution, 0)
-        )
+        fit = Fit(solution.problem, np.ones(len(problem), dtype=bool), self.loss, free, solution, 0)
+        return self.scaled(self.instrumented(fit, tolerance) if fit.moments else fit)
+
+    def instrumented(self, fit: Fit, tolerance: float) -> Fit:
+        """Solve the moments, from the fit that ignores the instruments."""
+        return fit.solved(fit.beta, fit.free, tolerance=tolerance)
 
     def retune(self, fit: Fit, start: Start, beta: Floats, free: Indices, tolerance: float) -> Fit:
         return self.scaled(fit.solved(beta, free, tolerance=tolerance, after=fit.solution))

@@ -9,6 +9,7 @@ import numpy as np
 
 from modalnls._typing import Floats, Mask
 from modalnls.core.fit import Fit
+from modalnls.core.instruments.moments import within
 from modalnls.core.penalties import SCAD, Penalty
 from modalnls.core.problem import Problem
 from modalnls.core.rows import Rows
@@ -20,7 +21,6 @@ from modalnls.estimators.least_squares import LeastSquares
 from modalnls.estimators.parameters import ParameterMap
 from modalnls.functions.index import linear
 from modalnls.inference.covariances import CovarianceType, Heteroskedastic
-from modalnls.inference.equations import Equations
 from modalnls.selection import search
 from modalnls.selection.criterion import Criterion, prices
 from modalnls.selection.forward import grow, is_wide
@@ -78,11 +78,10 @@ class Estimate:
     added, dropped : tuple of str
         The terms that the last search changed, after the path.
     controls, untested : tuple of str
-        The terms that were kept because they predict a term in focus, or could not be judged.
+        The terms that were kept because they predict a term in focus, an endogenous column or an
+        instrument, or because they could not be judged.
     doubts : tuple of str
         The reasons that there may be to doubt a single index's direction.
-    first : tuple of Fit
-        With instruments, each endogenous column's first stage.
     selection : Procedure or None
         What led from the pilot to this fit, with the terms that it could drop.
     curvature : ndarray or None
@@ -100,7 +99,6 @@ class Estimate:
     controls: tuple[str, ...] = ()
     untested: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
-    first: tuple[Fit, ...] = field(default=(), repr=False)
     selection: "Procedure | None" = field(default=None, repr=False)
     curvature: Floats | None = field(default=None, repr=False)
 
@@ -136,22 +134,6 @@ class Procedure:
         """Return the penalized terms among a fit's parameters."""
         return self.terms
 
-    def stacked(self, first: tuple[Fit, ...], fit: Fit, equations: Equations) -> Equations:
-        """Add to a fit's equations the noise of its tuning, and of any `first` stages."""
-        return self.options.estimator.with_tuning(fit, equations)
-
-    def controlled(self, problem: Problem, first: tuple[Fit, ...]) -> Problem:
-        """Put the residuals of any `first` stages among a problem's columns."""
-        return problem
-
-    def structural(self, fit: Fit) -> Floats:
-        """Return the fitted values without those residuals' part."""
-        return fit.fitted
-
-    def without_rows(self) -> "Procedure":
-        """Let go of any rows that are held outside `problem`."""
-        return self
-
     def is_feasible(self) -> bool:
         """Say whether there are rows enough."""
         wide = self.options.penalty is not None and is_wide(len(self.problem), self.terms)
@@ -164,7 +146,7 @@ class Procedure:
             stay += rest.terms.named(found)
             fitted, rest = found <= rest.terms.within(pilot.free), rest.exempting(found)
             pilot = pilot if fitted else rest._pilot()
-        controls, held = rest._predictors_of_focus(pilot), rest.terms.within(pilot.free)
+        controls, held = rest._controls(pilot), rest.terms.within(pilot.free)
         retune = partial(self.options.estimator.retune, start=self.start)
         if not controls <= held:
             pilot = retune(
@@ -210,24 +192,41 @@ class Procedure:
             pilot = estimator.retune(pilot, self.start, pilot.beta, pilot.free, PILOT)
         return pilot
 
-    def _predictors_of_focus(self, pilot: Fit) -> Support:
-        """Regress each focus column of the Jacobian on the others, with the pilot's row weights."""
+    def _controls(self, pilot: Fit) -> Support:
+        """Return the terms that predict a term in focus, an endogenous column or an instrument."""
         terms, found = self.terms, Support()
-        if not (self.selects and terms.focus):
+        if not self.selects:
             return found
-        jacobian = pilot.problem.jacobian(pilot.beta, np.arange(terms.size))
-        jacobian *= np.sqrt(pilot.padded(pilot.terms.weight)[:, None])
+        roots = np.sqrt(pilot.padded(pilot.terms.weight)[:, None])
+        if terms.focus:
+            jacobian = pilot.score_columns(np.arange(terms.size)) * roots
+            for j in terms.focus:
+                target, jacobian[:, j] = jacobian[:, j].copy(), 0.0
+                found |= self._predictors(target, jacobian)
+                jacobian[:, j] = target
+        if own := self.problem.rows.instruments:
+            X = self.problem.rows.columns()
+            columns = np.zeros((len(X), terms.size + 1))
+            columns[:, own.owners] = X[:, own.exogenous]
+            columns = np.hstack([columns[:, :-1], X[:, own.endogenous], own.excluded])
+            weights = (roots[:, 0] * pilot.problem.rows.root_weights) ** 2
+            columns = within(pilot.problem, columns - np.average(columns, 0, weights), weights)
+            columns *= np.sqrt(weights)[:, None]
+            for target in columns.T[terms.size :]:
+                found |= self._predictors(target, columns[:, : terms.size])
+        return terms.closed(found) if terms.focus or own else found
+
+    def _predictors(self, target: Floats, columns: Floats) -> Support:
+        """Select by least squares, among columns that stand for the parameters."""
         # A missed control biases the effect and a spare one costs little, so BIC is used where
         # the columns are few enough for it.
-        criterion = "ebic" if is_wide(len(jacobian), terms) else "bic"
+        terms = replace(self.terms, focus=())
+        criterion = "ebic" if is_wide(len(target), terms) else "bic"
         options = Options(LeastSquares(), SCAD(), None, criterion, True, self.options.cov_type)
-        for j in terms.focus:
-            target, jacobian[:, j] = jacobian[:, j].copy(), 0.0
-            problem = Problem(linear, Rows.of(target, jacobian))
-            second = Procedure(problem, replace(terms, focus=()), Start(terms.size), options)
-            found |= terms.nonzero(second.run().fit.beta)
-            jacobian[:, j] = target
-        return terms.closed(found)
+        second = Procedure(
+            Problem(linear, Rows.of(target, columns)), terms, Start(terms.size), options
+        )
+        return terms.nonzero(second.run().fit.beta)
 
     def select(self, pilot: Fit) -> Estimate:
         """Go from a pilot fit to the final one."""

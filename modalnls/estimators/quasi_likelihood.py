@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from modalnls._typing import Indices
+from modalnls.core.algebra import median
 from modalnls.core.deviance import Deviance
 from modalnls.core.fit import Fit
+from modalnls.core.losses import Squared
 from modalnls.core.mstep import Shrinkage
 from modalnls.core.problem import Problem
+from modalnls.core.spread import PowerSpread
 from modalnls.estimators.base import Start
 from modalnls.estimators.least_squares import LeastSquares
 from modalnls.functions.base import Restricted
@@ -40,11 +43,23 @@ class QuasiLikelihood(LeastSquares):
             start = replace(start, hint=regress(columns, np.full(len(X), np.nan_to_num(level[0]))))
         return super().pilot(problem, start, free, tolerance)
 
+    def instrumented(self, fit: Fit, tolerance: float) -> Fit:
+        """What is unobserved multiplies a count's or an amount's mean, and adds to a share's."""
+        fit = replace(fit, loss=Squared())
+        if self.loss.family != "binomial":
+            power = PowerSpread(1.0, fit.problem.rows.resolution, median(fit.fitted))
+            fit = replace(
+                fit, problem=fit.problem.with_spread(power.of_fit(fit.fitted)), spread=power
+            )
+        return super().instrumented(fit, tolerance)
+
     def polish(self, fit: Fit, shrinkage: Shrinkage | None = None) -> Fit:
         # Least squares leaves a shrunken fit's scale alone, but the variance must follow the fit.
         return self.scaled(fit)
 
     def scaled(self, fit: Fit) -> Fit:
+        if fit.problem.rows.instruments:
+            return super().scaled(fit)
         problem = fit.problem.with_spread(np.sqrt(self.loss.variance(fit.fitted)))
         squares = problem.around(fit.fitted) ** 2 * (
             1.0 if problem.rows.counts is None else problem.rows.counts

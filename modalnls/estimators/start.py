@@ -78,7 +78,7 @@ def s_estimate(base: Solution, free: Indices, columns: Indices) -> tuple[Solutio
     and on the half of them that is central in y too. Second come the central rows.
     """
     problem, y = base.problem, base.problem.rows.y
-    central = central_rows(problem.rows.columns()[:, columns])
+    central = central_rows(problem.rows.covariates()[:, columns])
     leverage = problem.leverage(base.beta, free, np.ones(len(y)))
     central &= leverage <= order_statistic(leverage, int((1 - _LEVERAGED) * len(y))) * (1 + 1e-9)
     distance = np.abs(y - median(y[central]))

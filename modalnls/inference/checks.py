@@ -41,17 +41,19 @@ def reset_test(fit: Fit, free: Indices, kind: CovarianceType) -> FormTest | None
         return None
     level = (np.clip(fitted, low, high) - visible.mean()) / (high - low)
     extra = fit.problem.precision[:, None] * level[:, None] ** np.array([0, 2, 3])
-    statistic, df = _score_test(equations, extra, kind)
+    statistic, df = score_test(equations, extra, kind)
     if not df:
         return None
-    constant, room = _score_test(equations, extra[:, :1], kind)
+    constant, room = score_test(equations, extra[:, :1], kind)
     explains = df == 1 or special.chdtrc(df - 1, max(statistic - constant, 0)) > _CURE_LEVEL
     mends = bool(room and special.chdtrc(1, constant) < _CURE_LEVEL and explains)
     pvalue = special.fdtrc(df, kind.df(equations), statistic / df)
     return FormTest(statistic / df, float(pvalue), df, mends)
 
 
-def _score_test(equations: Equations, extra: Floats, kind: CovarianceType) -> tuple[float, int]:
+def score_test(
+    equations: Equations, extra: Floats, kind: CovarianceType, corrected: bool = False
+) -> tuple[float, int]:
     """Return the chi-squared statistic for adding these columns, and how many of them are new."""
     extra = extra * equations.kept[:, None]
     extra = extra @ factorize(extra, equations.weight)[0]
@@ -60,8 +62,8 @@ def _score_test(equations: Equations, extra: Floats, kind: CovarianceType) -> tu
     extra = extra @ vectors[:, values > 1e-9]
     if not extra.shape[1]:
         return 0.0, 0
-    along = equations.along(extra)
-    total, meat = along.scores.sum(axis=0), kind.meat(along)
+    total = equations.psi @ extra
+    meat = kind.meat((kind.corrected(equations) if corrected else equations).along(extra))
     return float(total @ solve_gram(meat, total)), extra.shape[1]
 
 

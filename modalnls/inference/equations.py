@@ -14,6 +14,7 @@ from modalnls.core.algebra import factorize
 from modalnls.core.deviance import Deviance
 from modalnls.core.fit import Fit
 from modalnls.core.losses import LossTerms
+from modalnls.core.objective import Objective
 from modalnls.inference.absorbed import Absorption
 
 #: A row with a leverage above this is fitted exactly, whatever its response.
@@ -43,6 +44,8 @@ class Equations:
     taken : ndarray, shape (n, k), or 0
         What the effects still take from the basis, which is free of them under the weights but not
         under the curvature.
+    unexplained : ndarray, shape (n, k), or 0
+        With instruments, the basis is Jhat's, and this is the rest of J.
     multiplier : ndarray, shape (n,), or 1
         What the estimator has multiplied each row's terms by.
     """
@@ -60,14 +63,14 @@ class Equations:
     passed_on: Floats | float = 0.0
     absorption: Absorption | None = None
     taken: Floats | float = 0.0
+    unexplained: Floats | float = 0.0
     multiplier: Floats | float = 1.0
 
     @classmethod
     def of(cls, fit: Fit, free: Indices, terms: LossTerms | None = None) -> "Equations":
         """Linearize along the parameters at `free`, with the exact scores unless given others."""
         _, psi, weight, curvature = map(fit.padded, _exact_terms(fit) if terms is None else terms)
-        jacobian, ridge = fit.problem.jacobian(fit.beta, free), fit.problem.g.ridge
-        jacobian[~fit.kept] = 0.0
+        jacobian, ridge = fit.score_columns(free), fit.problem.g.ridge
         ridge = np.zeros((0, len(free))) if ridge is None else ridge[:, free]
         out, back, collinear = factorize(jacobian, weight, ridge)
         df = len(fit.used) - len(back) * fit.loss.counts_parameters - fit.problem.g.absorbed_df
@@ -76,7 +79,9 @@ class Equations:
             ridge @ out,
             Absorption.of(fit, weight, curvature),
         )
-        taken = absorption.response(basis, curvature) if absorption and not terms else 0.0
+        # Jhat is free of the effects under the weights of their own moments.
+        excess = curvature - weight if fit.moments else curvature
+        taken = absorption.response(basis, excess) if absorption and not terms else 0.0
         return cls(
             basis,
             psi,
@@ -90,6 +95,9 @@ class Equations:
             max(df, 1),
             absorption=absorption,
             taken=taken,
+            unexplained=fit.padded(fit.moments.jacobian(free)) @ out - basis
+            if fit.moments
+            else 0.0,
             multiplier=1.0 if fit.problem.multiplier is None else fit.problem.multiplier,
         )
 
@@ -111,7 +119,9 @@ class Equations:
     def bread(self) -> Floats:
         """Minus the derivative of the summed scores: n Xi."""
         profiled = self.basis - self.taken
-        return np.asarray(profiled.T @ (self.curvature[:, None] * profiled) + self.ridge)
+        return np.asarray(
+            profiled.T @ (self.curvature[:, None] * (profiled + self.unexplained)) + self.ridge
+        )
 
     @cached_property
     def leverage(self) -> Floats:
@@ -119,18 +129,15 @@ class Equations:
         squares = np.einsum("ij,ij->i", self.basis, self.basis)
         return np.minimum(self.weight * np.where(self.weight > 0, squares, 0.0), 1.0)
 
-    def stacked(self, earlier: "Equations", effect: Floats) -> "Equations":
-        """Count the noise of earlier estimates (Newey and McFadden 1994, section 6).
-
-        `effect` is minus the derivative of the summed scores by those estimates, in both bases.
-        """
-        passed = earlier.scores @ np.linalg.lstsq(earlier.bread.T, effect.T, rcond=None)[0]
-        return replace(self, passed_on=self.passed_on - passed)
-
     def along(self, columns: Floats, psi: Floats | None = None) -> "Equations":
         """Return the scores of other columns, as a score test needs them."""
         return replace(
-            self, basis=columns, psi=self.psi if psi is None else psi, passed_on=0.0, taken=0.0
+            self,
+            basis=columns,
+            psi=self.psi if psi is None else psi,
+            passed_on=0.0,
+            taken=0.0,
+            unexplained=0.0,
         )
 
     def rescaled(self, factor: Floats | float) -> "Equations":
@@ -141,7 +148,7 @@ class Equations:
 
 def _exact_terms(fit: Fit) -> LossTerms:
     used, fitted = fit.used, fit.solution.fitted
-    terms = fit.objective.influence(fitted)
+    terms = Objective(used, fit.loss).influence(fitted)
     if not isinstance(fit.spread, Deviance):
         return terms
     # The loss's own second derivative, as in statsmodels' GLM; without a link, its expectation.

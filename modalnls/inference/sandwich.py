@@ -156,10 +156,8 @@ class Covariance:
 
 
 def inverse_bread(equations: Equations) -> Floats:
-    """Invert the bread, which a redescending loss need not make definite."""
-    values, vectors = np.linalg.eigh(finite(equations.bread))
-    real = np.abs(values) > 1e-15 * np.abs(values).max(initial=0.0)
-    return np.asarray((vectors[:, real] / values[real]) @ vectors[:, real].T)
+    """Invert the bread. It need not be definite, nor with instruments symmetric."""
+    return np.asarray(np.linalg.pinv(finite(equations.bread), 1e-15), dtype=float)
 
 
 def separated(fit: Fit, equations: Equations) -> tuple[Mask, Mask]:

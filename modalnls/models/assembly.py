@@ -10,17 +10,18 @@ from modalnls._typing import Floats, Mask
 from modalnls.core.algebra import collinear_columns
 from modalnls.core.dummies import Dummies, Projection
 from modalnls.core.fit import Fit
+from modalnls.core.instruments.variables import InstrumentSet
+from modalnls.core.problem import Problem
 from modalnls.core.terms import Terms
 from modalnls.data.columns import constant_columns
 from modalnls.data.dataset import Dataset
-from modalnls.data.formula.syntax import as_call, cut_blocks
+from modalnls.data.formula.syntax import Brackets, as_call, cut_blocks, split_instruments
 from modalnls.data.parameters import Layout, by_name, finite_numbers
+from modalnls.estimators.base import Start
 from modalnls.estimators.descent import search_rows
-from modalnls.estimators.instruments import ControlFunction
-from modalnls.estimators.procedure import Procedure
 from modalnls.exceptions import IdentificationError, listing
 from modalnls.functions.absorbed import Absorbed
-from modalnls.functions.base import MeanFunction, Parameter, Restricted
+from modalnls.functions.base import MeanFunction, Parameter
 from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.index import IndexFunction, linear
 from modalnls.functions.user import UserFunction, nudge
@@ -98,61 +99,74 @@ def endogenous(parameters: list[Parameter], data: Dataset) -> Mask:
     """Mark the endogenous columns' parameters, and refuse instruments that add nothing."""
     assert data.instruments is not None
     columns, (own, Z, names) = [p.column for p in parameters], data.instruments
-    if lost := [data.columns[j] for j in own if j not in columns]:
+    if lost := [data.columns[j] for j in own if data.absorbed and j not in columns]:
         raise IdentificationError(f"The absorbed effects leave nothing of {listing(lost)}.")
-    marked = np.array([j in own for j in columns])
     rest = [j for j in columns if j is not None and j not in own]
     both = replace(
         data, X=np.hstack([data.X[:, rest], Z]), columns=[data.columns[j] for j in rest] + names
     )
-    if data.absorbed is None:
+    if data.absorbed is None and len(Z) > len(both.columns):
         refuse_collinear(both.X, both.columns)
-    elif lost := [both.columns[j] for j in absorbing(linear, both)[1].absorbed_columns]:
-        raise IdentificationError(f"The absorbed effects leave nothing of {listing(lost)}.")
-    return marked
+    elif data.absorbed and (gone := absorbing(linear, both)[1].absorbed_columns):
+        names = [both.columns[j] for j in gone]
+        raise IdentificationError(f"The absorbed effects leave nothing of {listing(names)}.")
+    return np.array([j in own for j in columns])
 
 
-def instrumented(plain: Procedure, data: Dataset) -> Procedure:
-    """Give a procedure a further parameter for each endogenous column's control."""
+@np.errstate(all="ignore")
+def instrumented(problem: Problem, start: Start, data: Dataset, every: list[Parameter]) -> Problem:
+    """Give a problem its instruments. `every` has the parameters from before any restriction."""
     assert data.instruments is not None
-    problem, start, g, size = plain.problem, plain.start, plain.problem.g, plain.terms.size
-    columns = np.array([p.column for p in g.parameters(data.columns)])
-    q, width = len(data.controls), data.X.shape[1]
-    added = np.r_[columns, width + np.arange(q)]
-    if isinstance(g, Absorbed):
-        g = Absorbed.of(g.inner, added, g.sizes, g.rank)
-    elif isinstance(g, Restricted):
-        g = g.full.restricted(added, width + q)
-    far = np.full(q, np.inf)
-    bounds = problem.bounds and (np.r_[problem.bounds[0], -far], np.r_[problem.bounds[1], far])
-    hint, exact = (b if b is None else np.pad(b, (0, q)) for b in (start.hint, start.exact))
-    return ControlFunction(
-        replace(problem, g=g, bounds=bounds),
-        replace(plain.terms, size=size + q),
-        replace(start, size=size + q, hint=hint, exact=exact),
-        plain.options,
-        q,
-        columns=columns,
-        endogenous=data.instruments.endogenous,
-        instruments=data.instruments.Z,
-    )
+    g, (own, Z, _) = problem.g, data.instruments
+    parameters = g.parameters(data.columns)[: start.size]
+    owners = {p.column: j for j, p in enumerate(parameters)}
+    indexed = g.split() is not None
+    gone = {p.column for p in every} - set(owners)
+    others = range(len(data.columns))
+    exogenous = [j for j in others if j not in {*own, *gone} and (j in owners or not indexed)]
+    if indexed:
+        gradients = np.array([g.additive and p.column not in own for p in parameters], dtype=bool)
+    else:
+        # A derivative is exogenous if it stays as it is when the endogenous columns are shuffled.
+        X, positions = problem.thinned(search_rows(0)).rows.columns(), np.arange(start.size)
+        beta = problem.clip(nudge(X, start.guesses(problem, positions)[0], parameters))
+        moved = X.copy()
+        moved[:, own] = np.roll(X[:, own], len(X) // 2, axis=0)
+        before, after = (g.linearize(rows, beta, positions)[1] for rows in (X, moved))
+        gradients = np.abs(after - before).max(axis=0) < 1e-7 * np.abs(before).max(axis=0)
+        constant = not constant_columns(data.X[:, exogenous]).any()
+        count = len(exogenous) + constant + Z.shape[1] + gradients.sum()
+        if count < start.size:
+            raise IdentificationError(
+                f"Too few instruments: with the exogenous columns and a constant there are {count} "
+                f"for {start.size} parameters. Add some, such as their squares."
+            )
+    places = np.array([exogenous, [owners.get(j, -1) for j in exogenous]], dtype=int)
+    found = InstrumentSet(Z, own, places[0], places[1], gradients)
+    return replace(problem, rows=replace(problem.rows, instruments=found))
 
 
 def read_right_side(
     text: str, g: Any, has_start: bool, namespace: Mapping[str, Any]
-) -> tuple[Any, str, dict[str, str]]:
-    """Return g and its patsy terms; or for arithmetic, None, the expression and its blocks."""
-    name, arguments = as_call(text) or ("", [])
+) -> tuple[Any, str, dict[str, str], Brackets | None]:
+    """Return g and its patsy terms; or for arithmetic, None, the expression and its blocks.
+
+    Last come any instruments.
+    """
+    rest, brackets = split_instruments(text, among_terms=False)
+    name, arguments = as_call(rest) or ("", [])
     built_in, own = BUILT_INS.get(name), namespace.get(name)
     if built_in and (g is None or g is built_in) and (own is built_in or not callable(own)):
         if not built_in.takes_intercept:
             # These arguments are values, so `K / firms` must not be read as patsy's nesting.
             arguments = [a if a.isidentifier() or as_call(a) else f"I({a})" for a in arguments]
-        return built_in, " + ".join(arguments), {}
-    if g is not None:
-        return g, text, {}
-    expression, blocks = cut_blocks(text)
-    return (None, expression, blocks) if blocks or has_start else (BUILT_INS["linear"], text, {})
+        terms, inside = split_instruments(" + ".join(arguments))
+        return built_in, terms, {}, inside or brackets
+    expression, blocks = cut_blocks(rest) if g is None else ("", {})
+    if g is None and (blocks or has_start):
+        return None, expression, blocks, brackets
+    terms, brackets = split_instruments(text)
+    return BUILT_INS["linear"] if g is None else g, terms, {}, brackets
 
 
 def checked(g: MeanFunction, data: Dataset, beta: Floats) -> MeanFunction:

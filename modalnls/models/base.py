@@ -118,7 +118,7 @@ class DataModel(Model):
         return self.results_class(self, record)
 
     def _solver_names(self, g: MeanFunction) -> list[str]:
-        return self.layout.names + self.dataset.controls
+        return self.layout.names
 
     def _start(self, size: int) -> Start:
         terms = self.dataset.terms
@@ -131,6 +131,8 @@ class DataModel(Model):
             for j in term.positions.tolist()
             if term.made_of
         }
+        if self.dataset.instruments:
+            stand_ins |= {j: [] for j in self.dataset.instruments.endogenous.tolist()}
         return Start(
             size,
             categorical=[j for term in terms if term.coding for j in term.positions],

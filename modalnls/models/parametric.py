@@ -10,19 +10,19 @@ import numpy as np
 
 from modalnls._typing import Indices, Mask
 from modalnls.core.terms import Terms
-from modalnls.data.arrays import read_arrays
+from modalnls.data.arrays import read_arrays, read_instrumented
 from modalnls.data.dataset import Dataset
 from modalnls.data.factors import Interaction
 from modalnls.data.formula.design import Design
 from modalnls.data.formula.encoder import Arithmetic, FormulaEncoder, as_frame, read_formula
-from modalnls.data.formula.instruments import read_instrumented
+from modalnls.data.formula.instruments import read_with_instruments
 from modalnls.data.formula.scope import UNTYPED, Scope
-from modalnls.data.formula.syntax import split_absorbed, split_formula, split_instruments
+from modalnls.data.formula.syntax import split_absorbed, split_formula
 from modalnls.data.panel import read_panel
 from modalnls.data.parameters import Layout, by_name
 from modalnls.estimators.descent import UndefinedError
 from modalnls.estimators.procedure import Estimate, Options, Procedure
-from modalnls.exceptions import FormulaError, listing
+from modalnls.exceptions import FormulaError, IdentificationError, listing
 from modalnls.functions.base import MeanFunction
 from modalnls.functions.index import Exponential, IndexFunction, linear
 from modalnls.functions.user import UserFunction
@@ -70,6 +70,10 @@ class PenalizedModel(DataModel):
     absorb : array_like, or a list of them, optional
         The labels of factors whose fixed effects are absorbed, inside the index of `linear`,
         `expmodel` or a `LinkModel`. Names of columns or index levels work too, as does "a:b".
+    endogenous : list of str or int, optional
+        The names or positions of the columns of `exog` that are instrumented.
+    instruments : array_like, shape (n, L), optional
+        Their excluded instruments. The other columns of `exog` instrument themselves.
     missing : {"raise", "drop"}
         What to do with incomplete rows.
     """
@@ -93,12 +97,17 @@ class PenalizedModel(DataModel):
         weights: Any = None,
         sampling_weights: Any = None,
         absorb: Any = None,
+        endogenous: Any = None,
+        instruments: Any = None,
         missing: str = "raise",
     ) -> None:
         self._check_absorbing(absorb, g)
-        read = partial(
-            read_arrays, endog, exog, either_weights(weights, sampling_weights), missing, "exog"
-        )
+        weights = either_weights(weights, sampling_weights)
+        read = partial(read_arrays, endog, exog, weights, missing, "exog")
+        if endogenous is not None or instruments is not None:
+            read = partial(
+                read_instrumented, endog, exog, endogenous, instruments, weights, missing
+            )
         data = read_panel(read, absorb, missing, isinstance(g, Exponential))
         data = replace(data, sampling=sampling_weights is not None)
         self._build(data, g, jac, start, bounds, penalized, unpenalized, focus)
@@ -138,6 +147,8 @@ class PenalizedModel(DataModel):
                 raise ValueError(f"{names} is in both penalized and unpenalized.")
             chosen = chosen & ~exempt
         if data.instruments is not None:
+            if not self.absorbs:
+                raise ValueError("Instruments work in PenalizedModalNLS and PenalizedNLS.")
             chosen = chosen & ~assembly.endogenous(parameters, data)
         in_focus = layout.mask(() if focus is None else focus, "focus")
         self.terms = assembly.penalized_terms(layout, chosen & ~in_focus, in_focus, self.limits)
@@ -174,7 +185,7 @@ class PenalizedModel(DataModel):
             With `g`, patsy terms whose design matrix g receives. With `start` or a block
             `{xb: terms}`, arithmetic on columns and parameters. With none of them, a linear model.
             Factors to absorb follow a bar: `y ~ x | firm + industry:year`. Instruments go in
-            brackets: `y ~ x + [d ~ z1 + z2]`.
+            brackets: `y ~ x + [d ~ z1 + z2]`, or after arithmetic, `y ~ a * d**b + [d ~ z1 + z2]`.
         data : DataFrame or dict
             The columns: a pandas, polars or Arrow table. An index's named levels count as columns.
         g, start, weights, sampling_weights, absorb, missing, **options
@@ -196,15 +207,24 @@ class PenalizedModel(DataModel):
         if factors and absorb is not None:
             raise ValueError("Give the factors to absorb after the bar or in absorb=, not both.")
         absorb = [Interaction(names) for names in factors] or absorb
-        g, right, blocks = assembly.read_right_side(right, g, start is not None, namespace)
-        right, stage = split_instruments(right)
+        g, right, blocks, brackets = assembly.read_right_side(
+            right, g, start is not None, namespace
+        )
         weights = either_weights(weights, sampling_weights)
-        if stage and not (cls.absorbs and isinstance(g, IndexFunction)):
-            raise ValueError(
-                "Instruments work in PenalizedModalNLS and PenalizedNLS, with g=linear, expmodel "
-                "or LinkModel(link)."
-            )
         cls._check_absorbing(absorb, g)
+
+        def read(encoder: FormulaEncoder, only: Mask | None = None) -> Dataset:
+            if brackets:
+                return read_with_instruments(
+                    left, encoder, brackets, weights, missing, drop_cols, only
+                )
+            return read_formula(left, encoder, weights, missing, drop_cols, only)
+
+        def read_terms(only: Mask | None) -> Dataset:
+            scope = Scope(table, namespace)
+            design = Design(right, scope, getattr(g, "takes_intercept", True))
+            return read(FormulaEncoder(scope, designs={"": design}), only)
+
         if g is None:
             named = by_name({} if start is None else start, "start")
             if named is None:
@@ -212,21 +232,10 @@ class PenalizedModel(DataModel):
                     "With a formula and no g, start must be a dict that names the parameters."
                 )
             arithmetic = Arithmetic(right, blocks, list(named), Scope(table, namespace))
-            dataset = read_formula(left, arithmetic.encoder, weights, missing, drop_cols)
+            dataset = read(arithmetic.encoder)
             g = arithmetic.function()
         else:
-
-            def read(only: Mask | None) -> Dataset:
-                scope = Scope(table, namespace)
-                if stage:
-                    return read_instrumented(
-                        left, right, stage, scope, weights, missing, drop_cols, only
-                    )
-                design = Design(right, scope, getattr(g, "takes_intercept", True))
-                encoder = FormulaEncoder(scope, designs={"": design})
-                return read_formula(left, encoder, weights, missing, drop_cols, only)
-
-            dataset = read_panel(read, absorb, missing, isinstance(g, Exponential))
+            dataset = read_panel(read_terms, absorb, missing, isinstance(g, Exponential))
         model = cls.__new__(cls)
         model.formula = text
         model._build(
@@ -257,14 +266,14 @@ class PenalizedModel(DataModel):
         """Return g at `params` for `exog`, or for the rows that were fitted."""
         if self.dataset.absorbed is not None:
             raise ValueError("The absorbed effects are not among params. Use the result's predict.")
-        data = replace(self.dataset, instruments=None)
-        return data.evaluate(self.g, self.layout.vector(params, "params"), exog)
+        return self.dataset.evaluate(self.g, self.layout.vector(params, "params"), exog)
 
     def procedure(self, options: Options) -> Procedure:
         start = replace(self._start(self.terms.size), hint=self.hint, exact=options.start_params)
         problem = replace(self._problem(self.g, options), bounds=self.limits)
-        plain = Procedure(problem, self.terms, start, options)
-        return assembly.instrumented(plain, self.dataset) if self.dataset.instruments else plain
+        if self.dataset.instruments:
+            problem = assembly.instrumented(problem, start, self.dataset, self.parameters)
+        return Procedure(problem, self.terms, start, options)
 
     def _run(self, options: Options) -> tuple[Procedure, Estimate]:
         data, procedure = self.dataset, self.procedure(options)
@@ -276,7 +285,7 @@ class PenalizedModel(DataModel):
             assembly.refuse_collinear(data.X[:, block], data.columns[block])
         if options.alpha is not None and data.instruments:
             raise ValueError(
-                'Two stages cannot share a numeric alpha. Use "auto", or penalty=None.'
+                'With instruments, alpha cannot be a number. Use "auto", or penalty=None.'
             )
         if options.alpha is None and n <= terms.size + 1:
             refuse_too_wide(n, terms)
@@ -284,6 +293,13 @@ class PenalizedModel(DataModel):
             result = procedure.run()
         except UndefinedError:
             raise self._undefined(procedure) from None
+        except np.linalg.LinAlgError as error:
+            if data.instruments is None:
+                raise
+            raise IdentificationError(
+                "The moments have no finite solution, so the instruments are too weak for this "
+                "curve. A linear g would still give Anderson and Rubin's interval."
+            ) from error
         if isinstance(self.g, UserFunction):
             full = result.pilot or result.fit
             if (verified := self.g.verified(data.X, full.beta[: self.terms.size])) is not self.g:

@@ -42,8 +42,7 @@ def with_allowance(plain: Covariance, fit: Fit, procedure: Procedure) -> Covaria
     fit, dropped = with_dropped_terms(fit, procedure)
     every = np.union1d(plain.estimated, dropped)
     kept = np.isin(every, plain.estimated)
-    jacobian = fit.problem.jacobian(fit.beta, every)
-    jacobian[~fit.kept] = 0.0
+    jacobian = fit.score_columns(every)
     ridge = np.zeros((0, len(fit.beta))) if fit.problem.g.ridge is None else fit.problem.g.ridge
     out, back, collinear = factorize(jacobian, fit.padded(fit.terms.weight), ridge[:, every])
     # These moves of the parameters change g by orthonormal columns that the kept ones cannot make.
@@ -92,7 +91,7 @@ def _candidates(fit: Fit, terms: Terms) -> Indices:
     if len(dropped) <= room or (len(dropped) < 10 and terms.size < n - 1):
         return dropped
     scores = PartialScores.at(fit, terms, kept, fit.beta, fit.solution.fitted)
-    unexplained = invert(fit.used.gram(fit.beta, kept, fit.terms.weight)).diagonal()
+    unexplained = invert(fit.objective.problem.gram(fit.beta, kept, fit.terms.weight)).diagonal()
     gains = (scores.explained**2 / unexplained[:, None]).max(axis=0, initial=0.0) * scores.remaining
     statistics = n * np.log1p(gains[dropped])
     best = np.argsort(-statistics)[:room]

@@ -1,4 +1,4 @@
-"""Least squares on every term that the user gave, beside the reported fit."""
+"""Least squares on every term that the user gave, beside the fit. With instruments it is 2SLS."""
 
 from dataclasses import replace
 
@@ -27,9 +27,6 @@ def least_squares(record: Record) -> Record | None:
     """Return least squares with the dropped terms put back; None if it is not finite."""
     options = replace(record.options, estimator=LeastSquares(), penalty=None)
     other = replace(record, procedure=replace(record.procedure, options=options))
-    if record.estimate.first:
-        other = replace(other, estimate=other.procedure.run())
-        return other.with_fit(other.fit)
     fit, dropped = with_dropped_terms(record.fit, other.procedure)
     fit = replace(fit, free=np.union1d(fit.free, dropped))
     fit = least_squares_fit(fit, fit.problem.with_spread(None))
@@ -43,11 +40,8 @@ def difference_errors(first: Record, second: Record) -> Floats:
     gaps = np.zeros((len(first.fit.kept), len(free)))
     for sign, record in ((1, first), (-1, second)):
         fit, estimated = record.fit, record.covariance.estimated
-        equations = record.procedure.stacked(
-            record.estimate.first, fit, Equations.of(fit, estimated)
-        )
-        equations = kind.corrected(equations)
-        influence = equations.scores @ (inverse_bread(equations) @ equations.to_parameters.T)
+        equations = kind.corrected(record.estimator.with_tuning(fit, Equations.of(fit, estimated)))
+        influence = equations.scores @ (equations.to_parameters @ inverse_bread(equations)).T
         gaps[:, np.searchsorted(free, estimated)] += sign * influence
     errors = np.full(len(first.fit.beta), np.nan)
     errors[free] = np.sqrt(np.abs(kind.meat(equations.along(gaps, np.ones(len(gaps)))).diagonal()))

@@ -54,9 +54,7 @@ def _convergence(record: Record) -> Iterator[ModalNLSWarning]:
 
 def parameter_findings(record: Record) -> Iterator[ModalNLSWarning]:
     """Find the parameters that are not identified, or on a bound."""
-    controls = record.data.controls
-    # Controls may repeat each other, as when age instruments experience, at no cost to the rest.
-    lost = record.covariance.unidentified & ~np.isin(record.solver_names, controls)
+    lost = record.covariance.unidentified
     if lost.any() and (finding := _separation(record)):
         yield finding
     elif names := record.named(lost):

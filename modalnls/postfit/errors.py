@@ -6,10 +6,11 @@ import numpy as np
 from scipy import special, stats
 
 from modalnls._typing import Floats, Mask
-from modalnls.core.fit import Fit, SpreadModel
+from modalnls.core.fit import Fit
 from modalnls.core.losses import Squared
 from modalnls.core.objective import inflation
 from modalnls.core.rows import representative
+from modalnls.core.spread import SpreadModel
 from modalnls.estimators.modal.covariates import Covariates
 from modalnls.estimators.modal.system import first_fit, tuned
 from modalnls.estimators.procedure import Procedure
@@ -35,12 +36,15 @@ class ErrorLaw:
         How many residuals the quantiles come from; 0 takes the errors as normal.
     quantiles : ndarray
         At evenly spaced normal scores, out to the probability 1 / (rows + 1) at either end.
+    parameters : int
+        How many were fitted to those rows.
     """
 
     scale: float
     spread: SpreadModel | None = None
     rows: int = 0
     quantiles: Floats = field(default_factory=lambda: np.zeros(0))
+    parameters: int = 0
 
     @classmethod
     def of(cls, fit: Fit, procedure: Procedure, outliers: Mask) -> "ErrorLaw":
@@ -50,7 +54,7 @@ class ErrorLaw:
         if classical or estimator.is_exact(fit) or not fit.solution.converged:
             return cls(fit.scale, spread)
         leverage, scale = fit.leverage[fit.kept], fit.scale
-        errors = (used.rows.y - procedure.structural(fit)[fit.kept]) * used.precision
+        errors = fit.residuals[fit.kept]
         errors = np.where(leverage < _OWN_LEVEL, errors * inflation(leverage), np.nan)
         if not (np.isfinite(errors).sum() > 1):
             return cls(fit.scale, spread)
@@ -67,7 +71,8 @@ class ErrorLaw:
         counts = used.rows.counts
         errors = representative(errors[shown], None if counts is None else counts[shown])
         levels = special.ndtr(_scores(len(errors)))
-        return cls(scale, spread, len(errors), np.quantile(errors, levels, method="weibull"))
+        quantiles = np.quantile(errors, levels, method="weibull")
+        return cls(scale, spread, len(errors), quantiles, len(fit.free))
 
     def limits(self, alpha: float, df: float) -> Floats:
         """Return the quantiles at alpha / 2, 1 / 2 and 1 - alpha / 2."""

@@ -6,7 +6,7 @@ import numpy as np
 from statsmodels.regression._prediction import PredictionResults
 
 from modalnls._typing import Floats
-from modalnls.core.fit import SpreadModel
+from modalnls.core.spread import SpreadModel
 from modalnls.data.dataset import UserRows, names_in, read_weights
 from modalnls.postfit.record import Record
 
@@ -37,9 +37,10 @@ class Prediction(PredictionResults):
         self, mean: Floats, variance: Floats, relative: Floats, df: Any, labels: Any, record: Record
     ) -> None:
         self.law, self.relative, self.df_errors = record.errors, relative, record.covariance.df
+        self.limits = getattr(getattr(record.estimator, "loss", None), "limits", (-np.inf, np.inf))
         if self.law.rows:
             # The law comes from all the rows, however few clusters they form.
-            self.df_errors = max(self.law.rows - len(record.fit.free), 1)
+            self.df_errors = max(self.law.rows - self.law.parameters, 1)
         super().__init__(mean, variance, (self.law.scale * relative) ** 2, df, "t", labels)
 
     def conf_int(self, obs: bool = False, alpha: float = 0.05) -> Floats:
@@ -50,7 +51,7 @@ class Prediction(PredictionResults):
         low, middle, high = self.law.limits(alpha, self.df_errors)
         halves = np.hypot(np.outer(self.relative, [middle - low, high - middle]), np.diff(band) / 2)
         limits = (self.predicted_mean + middle * self.relative)[:, None] + halves * [-1, 1]
-        return np.asarray(np.clip(limits, *getattr(self.law.spread, "limits", (-np.inf, np.inf))))
+        return np.asarray(np.clip(limits, *self.limits))
 
 
 def predict(record: Record, exog: Any, weights: Any) -> Prediction:

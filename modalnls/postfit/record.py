@@ -1,7 +1,7 @@
 """One call of `fit`: the data, what was asked, and what came of it."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -38,6 +38,9 @@ class Record:
         `errors`, where they cannot or need not be estimated again.
     whole : Record or None
         For a `refit()`, the same fit with the dropped parameters, which bands and margins need.
+    controlled : Fit or None
+        For a file with a control function, the fit with the controls' part. Its rows' weights and
+        outliers were saved from that.
     """
 
     data: Dataset
@@ -49,6 +52,7 @@ class Record:
     typical_weight: float
     known_errors: ErrorLaw | None = None
     whole: "Record | None" = None
+    controlled: Fit | None = None
 
     @property
     def fit(self) -> Fit:
@@ -74,7 +78,7 @@ class Record:
     def outliers(self) -> Mask:
         """The rows that lie far from the fit."""
         with np.errstate(all="ignore"):
-            return outliers(self.fit, self.estimator)
+            return outliers(self.controlled or self.fit, self.estimator)
 
     @cached_property
     def errors(self) -> ErrorLaw:
@@ -84,9 +88,8 @@ class Record:
 
     def with_fit(self, fit: Fit, tuning_known: bool = False) -> "Record":
         """Put an unpenalized fit of the same rows in this one's place, with no allowance."""
-        stack = partial(self.procedure.stacked, first := self.estimate.first)
         found = covariance(
-            fit, self.options.cov_type, None if tuning_known and not first else stack
+            fit, self.options.cov_type, None if tuning_known else self.estimator.with_tuning
         )
         return replace(self, estimate=replace(self.estimate, fit=fit), covariance=found)
 
@@ -122,7 +125,7 @@ class Record:
         )
         fit = Fit(problem, nothing > 0, fit.loss, fit.free, solution, fit.scale, fit.spread)
         procedure = replace(
-            self.procedure.without_rows(),
+            self.procedure,
             problem=problem,
             options=replace(self.options, cov_type=CovarianceType()),
         )
@@ -137,10 +140,10 @@ class Record:
                 penalized=None,
                 pilot=None,
                 selection=None,
-                first=(),
             ),
             covariance=replace(self.covariance, leverage=nothing, freedom=freedom),
             known_errors=self.errors,
+            controlled=None,
             whole=self.whole and self.whole.without_rows(),
         )
 
@@ -148,10 +151,9 @@ class Record:
 def full_covariance(estimate: Estimate, procedure: Procedure) -> Covariance:
     """Return the sandwich, with the estimated tuning and the allowance for selection."""
     fit, options = estimate.fit, procedure.options
-    if not options.cov_type.robust and (options.sampling or estimate.first):
-        raise ValueError('cov_type="nonrobust" does not hold with sampling weights or instruments.')
-    stack = partial(procedure.stacked, estimate.first)
-    plain = covariance(fit, options.cov_type, stack, estimate.curvature)
+    if not options.cov_type.robust and options.sampling:
+        raise ValueError('cov_type="nonrobust" does not hold with sampling weights.')
+    plain = covariance(fit, options.cov_type, options.estimator.with_tuning, estimate.curvature)
     sound = fit.solution.converged and not options.estimator.is_exact(fit)
     if options.allowance and sound and len(fit.free) < len(fit.beta):
         return with_allowance(plain, fit, procedure)

@@ -5,8 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from modalnls._typing import Floats
-from modalnls.core.fit import Fit
-from modalnls.core.problem import Problem
 from modalnls.core.solver import Solution
 from modalnls.estimators.procedure import Estimate, Procedure
 from modalnls.exceptions import listing
@@ -20,34 +18,30 @@ from modalnls.selection.scores import PartialScores
 def unpenalized(record: Record) -> Record:
     """Fit the selected parameters without a penalty."""
     fit = record.estimator.polish(record.fit.solved(record.fit.beta, record.fit.free))
-    estimate = Estimate(fit, np.zeros(len(fit.beta), dtype=bool), first=record.estimate.first)
+    estimate = Estimate(fit, np.zeros(len(fit.beta), dtype=bool))
     options = replace(record.options, penalty=None, alpha=None, start_params=None)
     procedure = replace(record.procedure, options=options)
     found = full_covariance(estimate, procedure)
     return replace(
-        record, procedure=procedure, estimate=estimate, covariance=found, known_errors=None
+        record,
+        procedure=procedure,
+        estimate=estimate,
+        covariance=found,
+        known_errors=None,
+        controlled=None,
     )
 
 
 def narrowed(record: Record, restricted: Procedure) -> Estimate:
     """Restate an estimate in the selected parameters, which are all that `restricted` has."""
     fit = record.fit
-    first = tuple(_narrowed(stage, _kept_part(stage)) for stage in record.estimate.first)
     problem = restricted.problem.with_spread(fit.problem.spread, fit.problem.multiplier)
-    problem = restricted.controlled(problem, first)
     if record.data.absorbed is not None:
-        problem = replace(problem, g=_kept_part(fit).g)
-    return Estimate(_narrowed(fit, problem), np.zeros(len(fit.free), dtype=bool), first=first)
-
-
-def _kept_part(fit: Fit) -> Problem:
-    return replace(fit.problem, g=fit.problem.g.restricted(fit.free, len(fit.beta)))
-
-
-def _narrowed(fit: Fit, problem: Problem) -> Fit:
+        problem = replace(problem, g=fit.problem.g.restricted(fit.free, len(fit.beta)))
     expansion = fit.solution.expansion._replace(beta=fit.beta[fit.free])
     solution = Solution(problem.subset(fit.kept), expansion, fit.solution.converged)
-    return replace(fit, problem=problem, free=np.arange(len(fit.free)), solution=solution)
+    fit = replace(fit, problem=problem, free=np.arange(len(fit.free)), solution=solution)
+    return Estimate(fit, np.zeros(len(fit.free), dtype=bool))
 
 
 def with_every_term(record: Record) -> Record:

@@ -66,7 +66,8 @@ class Results(Fitted):
     @cached_property
     def form_test(self) -> FormTest | None:
         """The RESET-type test in the summary; None where the data leave no room for it."""
-        if self.exact or len(self.record.data.typical) or not self.converged:
+        data = self.record.data
+        if self.exact or data.absorbed or data.instruments or not self.converged:
             return None
         with np.errstate(all="ignore"):
             record = self.record
@@ -99,9 +100,9 @@ class Results(Fitted):
 
     @cached_property
     def instrument_tests(self) -> InstrumentTests | None:
-        """With instruments: `first_stage_f` by endogenous column, and `exogeneity_pvalue`."""
+        """With instruments: `first_stage_f`, `overidentification` and `exogeneity_pvalue`."""
         with np.errstate(all="ignore"):
-            return instrument_tests(self.record) if self.record.estimate.first else None
+            return instrument_tests(self.record) if self.record.data.instruments else None
 
     def fixef(self) -> dict[str, pd.Series]:
         """Return each absorbed factor's effects on the index, by level.

@@ -103,6 +103,10 @@ def _draw(panel: Any, places: Floats, table: pd.DataFrame, upright: bool, alpha:
     values, low, high = table[["coef", "ci_lower", "ci_upper"]].to_numpy(dtype=float).T
     lines = panel.vlines if upright else panel.hlines
     label = f"{100 * (1 - alpha):g}% interval"
+    # An open end runs past every finite one.
+    ends = np.concatenate([values, low, high, [0.0]])
+    least, most = np.percentile(ends[np.isfinite(ends)], [0, 100])
+    low, high = np.clip([low, high], 1.2 * least - 0.2 * most, 1.2 * most - 0.2 * least)
     lines(places[kept], low[kept], high[kept], color=FIT, label=label)
     for rows, label, style in (
         (kept, "estimate", {"marker": "o", "color": FIT}),

@@ -1,5 +1,6 @@
 """Named estimates with a covariance: errors, intervals and tests."""
 
+import warnings
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +13,14 @@ from statsmodels.stats import contrast
 
 from modalnls._typing import Floats
 from modalnls.data.parameters import Layout
-from modalnls.exceptions import listing, unknown
+from modalnls.exceptions import WeakInstrumentWarning, listing, unknown
+from modalnls.postfit.anderson_rubin import AndersonRubin
+from modalnls.postfit.arguments import choice
 from modalnls.postfit.reported import Reported
 from modalnls.results.contrasts import ContrastResults, MultiCompResult, WaldTestResults
-from modalnls.results.render import check_level
+from modalnls.results.render import check_level, number
+
+_METHODS = ["auto", "wald", "anderson-rubin"]
 
 
 class Estimates(LikelihoodModelResults):
@@ -64,13 +69,31 @@ class Estimates(LikelihoodModelResults):
 
     @cached_property
     def pvalues(self) -> Floats:
-        """Two-sided p-values from the t distribution."""
-        return 2 * stats.t.sf(np.abs(self.tvalues), self.df_params)
+        """Two-sided p-values from the t distribution, or from the test that `conf_int` inverts."""
+        pvalues = 2 * stats.t.sf(np.abs(self.tvalues), self.df_params)
+        for j, test in self.inverted_tests("auto").items():
+            pvalues[j] = test.pvalue()
+        return np.asarray(pvalues)
 
-    def conf_int(self, alpha: float = 0.05) -> Floats:
-        """Return each parameter's lower and upper limit at the level 1 - `alpha`."""
+    def inverted_tests(self, method: str) -> dict[int, AndersonRubin]:
+        """Return the tests that replace Wald's under this method, by the parameter's position."""
+        return {}
+
+    def conf_int(self, alpha: float = 0.05, *, method: str = "auto") -> Floats:
+        """Return each parameter's lower and upper limit at the level 1 - `alpha`.
+
+        `method` is "wald", "anderson-rubin" for the endogenous rows of a fit with instruments, or
+        "auto", which is the latter for one endogenous column with a first-stage F below 10. An open
+        end is infinite. A set in several pieces is given by its outer ends, with a warning.
+        """
         half = -special.stdtrit(self.df_params, check_level(alpha) / 2) * self.bse
-        return np.column_stack([self.params - half, self.params + half])
+        limits = np.column_stack([self.params - half, self.params + half])
+        for j, test in self.inverted_tests(choice(method, "method", _METHODS)).items():
+            limits[j] = test.limits(alpha)
+            if method != "auto" and len(test.pieces(alpha)) != 1:
+                message = describe_set(self.names[j], test, alpha)
+                warnings.warn(message, WeakInstrumentWarning, stacklevel=3)
+        return limits
 
     def quantile(self, alpha: float) -> float:
         """A typical contrast's t quantile, for a two-sided interval at the level 1 - `alpha`."""
@@ -241,6 +264,15 @@ class Estimates(LikelihoodModelResults):
             test = ContrastResults(effect=effect, t=effect / sd, sd=sd, df_denom=_shared(df))
         test.c_names = labels
         return test
+
+
+def describe_set(name: str, test: AndersonRubin, alpha: float) -> str:
+    """Say what Anderson and Rubin's set is."""
+    pieces = [f"{number(low)} to {number(high)}" for low, high in test.pieces(alpha)]
+    shapes = {0: "empty: the instruments disagree on every value", 1: "", 2: "in two pieces: "}
+    shape = shapes.get(len(pieces), "in several pieces: ")
+    level = f"{100 * (1 - alpha):g}%"
+    return f"The {level} Anderson-Rubin set for {name} is {shape}{' and '.join(pieces)}."
 
 
 def _shared(df: Floats | float) -> Any:

@@ -19,8 +19,9 @@ from modalnls.estimators.procedure import Trace
 from modalnls.exceptions import ModalNLSWarning
 from modalnls.inference.clusters import whole_units
 from modalnls.postfit import arguments
+from modalnls.postfit.anderson_rubin import AndersonRubin, anderson_rubin, is_default
 from modalnls.postfit.diagnosis import diagnose
-from modalnls.postfit.margins import marginal_effects
+from modalnls.postfit.margins.table import marginal_effects
 from modalnls.postfit.record import Record
 from modalnls.postfit.refits import put_back, with_every_term
 from modalnls.postfit.reported import Reported
@@ -90,8 +91,9 @@ class Fitted(Estimates, ABC):
             len(fit.free) - model.k_constant,
         )
         with np.errstate(all="ignore"):
-            self.fittedvalues = record.procedure.structural(fit).copy()
+            self.fittedvalues = fit.fitted.copy()
             self.resid = record.data.y - self.fittedvalues
+            fit = record.controlled or fit
             self.weights, self.outliers = fit.weights.copy(), record.outliers.copy()
             self.row_scale = fit.scale / fit.problem.precision
             self.objective = estimator.objective(fit)
@@ -121,6 +123,26 @@ class Fitted(Estimates, ABC):
         full = with_every_term(self.record)
         found = Estimates(self.model, Reported.of(full, self.params))
         return found if full.fit.solution.converged else None
+
+    @cached_property
+    def default_tests(self) -> dict[int, AndersonRubin]:
+        """The tests that `conf_int` inverts by default, where they are not Wald's."""
+        with np.errstate(all="ignore"):
+            return self._anderson_rubin if is_default(self.record) else {}
+
+    @cached_property
+    def _anderson_rubin(self) -> dict[int, AndersonRubin]:
+        if self.record.data.instruments is None:
+            raise ValueError('method="anderson-rubin" is for a fit with instruments.')
+        self._require_data()
+        return {} if self.exact else anderson_rubin(self.record)
+
+    def inverted_tests(self, method: str) -> dict[int, AndersonRubin]:
+        if method == "wald":
+            return {}
+        return (
+            self.default_tests if method == "auto" or self.default_tests else self._anderson_rubin
+        )
 
     @abstractmethod
     def _own_findings(self) -> Iterable[ModalNLSWarning]: ...
@@ -355,7 +377,7 @@ class Fitted(Estimates, ABC):
 
         Of each warning, only its kind remains.
         """
-        for name in ("trace", "penalized", "outlier_share", "rsquared_robust"):
+        for name in ("trace", "penalized", "default_tests", "outlier_share", "rsquared_robust"):
             getattr(self, name)
         self._forget_labels()
         self.with_every_term = None

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import stats
 
 from modalnls._typing import Floats
-from modalnls.postfit.margins import METHODS
+from modalnls.postfit.margins.table import METHODS
 from modalnls.results.render import Summary, check_level, estimates_table
 
 

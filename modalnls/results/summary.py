@@ -7,9 +7,10 @@ import numpy as np
 
 from modalnls._typing import Mask
 from modalnls.core.algebra import marked
-from modalnls.core.fit import SpreadModel
+from modalnls.core.spread import SpreadModel
 from modalnls.data.dataset import Dataset
 from modalnls.data.factors import Factors
+from modalnls.estimators.quasi_likelihood import QuasiLikelihood
 from modalnls.exceptions import listing
 from modalnls.functions.index import IndexFunction, expmodel
 from modalnls.inference.absorbed import Absorption
@@ -17,6 +18,7 @@ from modalnls.postfit.comparison import least_squares
 from modalnls.postfit.diagnosis import cluster_effects
 from modalnls.postfit.rejection import leverage_note
 from modalnls.postfit.reported import Reported
+from modalnls.results.estimates import describe_set
 from modalnls.results.render import Facts, Summary, Table, estimates_table, number
 
 if TYPE_CHECKING:
@@ -57,15 +59,19 @@ def parametric_report(results: "Results") -> Report:
         right.append(("RESET p-value:", f"{form.pvalue:.3f}"))
     if (tests := results.instrument_tests) is not None:
         right.append(("First-stage F:", f"{min(tests.first_stage_f.values()):.1f}"))
+        if tests.overidentification:
+            right.append(("Hansen's J p-value:", f"{tests.overidentification.pvalue:.3f}"))
         right.append(("Exogeneity p-value:", f"{tests.exogeneity_pvalue:.3f}"))
     # What casts doubt on the estimates comes first, then how to read them, then how they were got.
     notes = [*warning_notes(results), *_form_notes(results), *leverage_note(results.record)]
+    notes += _instrument_notes(results)
     notes += [*dropped_notes(results), *_least_squares_notes(results), *reading_notes(results)]
     notes += _selection_notes(results)
     notes += [*_model_notes(results), *method_notes(results)]
     marks = {
         "at bound": results.record.fit.on_bound(),
         "one row": results.record.covariance.one_row,
+        "Anderson-Rubin": marked(list(results.default_tests), len(results.names)),
         "shrunk": results.record.estimate.shrunk,
     }
     if (factors := results.record.data.absorbed) is None:
@@ -136,14 +142,26 @@ def _coefficients(results: "Fitted", marks: dict[str, Mask], alpha: float) -> Ta
     return estimates_table(names, [results.params[shown], *tests[shown].T], alpha)
 
 
+def _instrument_notes(results: "Results") -> Iterator[str]:
+    if (tests := results.instrument_tests) is None:
+        return
+    for j, test in results.default_tests.items():
+        yield describe_set(results.names[j], test, 0.05)
+    if (spare := tests.overidentification) and spare.pvalue < _DROPPED_LEVEL:
+        yield (
+            f"Hansen's test rejects the instruments (J = {spare.statistic:.2f} on {spare.df} "
+            "degrees of freedom): they imply different effects, so not all may be valid."
+        )
+    strengths = (f"{name} (F = {f:.1f})" for name, f in tests.first_stage_f.items())
+    kind = " Each F is Sanderson and Windmeijer's." * (len(tests.first_stage_f) > 1)
+    instruments = listing(results.model.dataset.instruments.names)
+    yield f"Instrumented: {listing(strengths)}. Instruments: {instruments}.{kind}"
+
+
 def _model_notes(results: "Results") -> Iterator[str]:
     model = results.model
     if model.g.name == "formula":
         yield f"Formula: {model.formula}"
-    if (tests := results.instrument_tests) is not None:
-        strengths = (f"{name} (F = {f:.1f})" for name, f in tests.first_stage_f.items())
-        instruments = listing(model.dataset.instruments.names)
-        yield f"Instrumented: {listing(strengths)}. Instruments: {instruments}."
     if model.dataset.absorbed is not None:
         yield from _absorbed_notes(results, model.dataset.absorbed)
     elif model.absorbs and isinstance(model.g, IndexFunction):
@@ -253,7 +271,7 @@ def method_notes(results: "Fitted") -> Iterator[str]:
     record, estimate = results.record, results.record.estimate
     if aside := int((~record.fit.kept).sum()):
         yield f"Rows set aside, as a gap separates them from the others: {aside}."
-    if record.fit.spread is not None and not record.fit.loss.has_variance:
+    if record.fit.spread is not None and not isinstance(record.estimator, QuasiLikelihood):
         yield _spread_note(record.fit.spread, record.data)
     if record.covariance.freedom.varies and np.isfinite(dfs := results.df_params).any():
         low, high = f"{np.nanmin(dfs):.1f}", f"{np.nanmax(dfs):.1f}"
@@ -269,7 +287,8 @@ def method_notes(results: "Fitted") -> Iterator[str]:
 
 
 def _spread_note(spread: SpreadModel, data: Dataset) -> str:
-    names = data.columns + data.controls + list(data.absorbed.levels if data.absorbed else ())
+    names = data.columns + list(data.absorbed.levels if data.absorbed else ())
+    names += data.instruments.names if data.instruments else []
     for term in data.terms:
         for j in term.positions.tolist() if term.coding else ():
             names[j] = term.name
@@ -293,8 +312,9 @@ def _least_squares_notes(results: "Results") -> Iterator[str]:
     sizes = np.where(large & ~results.layout.intercepts, gaps / errors, 0.0)
     worst = (term.positions[sizes[term.positions].argmax()] for term in results.layout.terms)
     if shown := sorted((j for j in worst if sizes[j]), key=lambda j: -sizes[j]):
+        peer = "Least squares (2SLS)" if results.record.data.instruments else "Least squares"
         yield (
-            "Least squares, which estimates average effects, differs. It gives "
+            f"{peer}, which estimates average effects, differs. It gives "
             f"{listing((_estimate(squares, j) for j in shown), 3)}; see compare_least_squares()."
         )
 

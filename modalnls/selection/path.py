@@ -59,7 +59,7 @@ class Path:
     def _gram(self) -> tuple[Floats, float, float]:
         """The pilot's weighted Gram matrix, total weight and total curvature."""
         terms = self.pilot.terms
-        gram = self.pilot.used.gram(self.pilot.beta, self.free, terms.weight)
+        gram = self.pilot.objective.problem.gram(self.pilot.beta, self.free, terms.weight)
         mass = float(terms.weight.sum()) or 1.0
         return gram, mass, max(float(terms.curvature.sum()), 0.05 * mass)
 

@@ -41,7 +41,7 @@ class PartialScores:
         cls, fit: Fit, terms: Terms, given: Indices, beta: Floats, fitted: Floats | None = None
     ) -> "PartialScores":
         """Sum over the fit's rows, under its loss. `fitted` spares evaluating g at `beta`."""
-        problem = fit.used
+        problem = fit.objective.problem
         fitted = problem.fitted(beta) if fitted is None else fitted
         _, psi, weight, curvature = fit.objective.terms(fitted)
         score, own = np.zeros((2, terms.size))

@@ -45,9 +45,10 @@ def _held_out_losses(shared: tuple[Path, Floats, Indices], fold: int) -> list[fl
     path, alphas, folds = shared
     with np.errstate(all="ignore"):
         pilot, terms = path.pilot, path.terms
-        training = pilot.used.subset(np.flatnonzero(folds != fold))
-        test = Objective(pilot.used.subset(folds == fold), pilot.loss)
-        pilot = replace(pilot, problem=training, kept=np.ones(len(training), dtype=bool))
+        training = pilot.objective.problem.subset(np.flatnonzero(folds != fold))
+        test = Objective(pilot.objective.problem.subset(folds == fold), pilot.loss)
+        everyone = np.ones(len(training), dtype=bool)
+        pilot = replace(pilot, problem=training, kept=everyone, spread=None)
         pilot = pilot.solved(pilot.beta, pilot.free, tolerance=LOOSE)
         path = replace(path, pilot=pilot)
         criterion = Criterion(pilot, terms, np.zeros(len(terms)), CovarianceType())

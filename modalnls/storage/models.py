@@ -65,8 +65,9 @@ class Parametric:
 
     def term_lists(self, right: str, g: Any, namespace: Mapping[str, Any]) -> list[str]:
         """Return each list of terms that `from_formula` will hand to patsy."""
-        g, terms, blocks = read_right_side(right, g, self.record["start"] is not None, namespace)
-        return list(blocks.values()) if g is None else [terms]
+        has_start = self.record["start"] is not None
+        g, terms, blocks, brackets = read_right_side(right, g, has_start, namespace)
+        return [*(blocks.values() if g is None else [terms]), *(brackets[:2] if brackets else ())]
 
 
 class SingleIndex(Parametric):

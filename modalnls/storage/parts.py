@@ -13,6 +13,7 @@ from modalnls.core.check_loss import CompositeLoss
 from modalnls.core.deviance import Deviance
 from modalnls.core.losses import Modal, Squared
 from modalnls.core.penalties import MCP, SCAD, AdaptiveLasso, Bridge, Lasso, Penalty
+from modalnls.core.spread import PowerSpread
 from modalnls.data.formula.design import MAX_COLUMNS
 from modalnls.estimators.least_squares import LeastSquares
 from modalnls.estimators.modal.estimator import ModalRegression
@@ -26,8 +27,10 @@ from modalnls.inference.covariances import Autocorrelated, Classical, Heterosked
 from modalnls.inference.freedom import Freedom
 from modalnls.inference.sandwich import BlindSpots, Covariance
 from modalnls.models.quantiles import MAX_QUANTILES
+from modalnls.postfit.anderson_rubin import AndersonRubin
 from modalnls.postfit.errors import ErrorLaw
 from modalnls.storage.version_2 import ClippedSpread
+from modalnls.storage.version_3 import SpreadWithControls
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,9 @@ PARTS = {
     "shrunken spread": Part(
         Spread, "active coefficients ridge floor columns levels scales", 2, (2 * MAX_COLUMNS) ** 2
     ),
+    "power spread": Part(PowerSpread, "power floor unit rest"),
+    "spread with controls": Part(SpreadWithControls, "spread controls factors"),
+    "anderson-rubin": Part(AndersonRubin, "centre unit angles statistics df", size=1000),
     "heteroskedastic": Part(Heteroskedastic, "order"),
     "classical": Part(Classical),
     "clusters": Part(Clusters, "codes use_correction order called", ndim=2),
@@ -88,7 +94,7 @@ PARTS = {
         ndim=2,
     ),
     "freedom": Part(Freedom, "typical"),
-    "error law": Part(ErrorLaw, "scale spread rows quantiles"),
+    "error law": Part(ErrorLaw, "scale spread rows quantiles parameters"),
     "scad": Part(SCAD, "a"),
     "mcp": Part(MCP, "a"),
     "lasso": Part(Lasso),

@@ -19,7 +19,7 @@ from modalnls.data.dataset import UserRows
 from modalnls.data.factors import MAX_FACTORS, Labels
 from modalnls.data.formula.design import MAX_COLUMNS
 from modalnls.data.formula.scope import Untrusted
-from modalnls.data.formula.syntax import split_absorbed, split_formula, split_instruments
+from modalnls.data.formula.syntax import split_absorbed, split_formula
 from modalnls.estimators.modal.spread import COLUMNS, Spread
 from modalnls.estimators.procedure import Estimate, Options
 from modalnls.functions.absorbed import Absorbed
@@ -133,8 +133,7 @@ def _build(
         if factors:
             del keywords["absorb"]
         if not trusted:
-            parts = map(split_instruments, described.term_lists(right, keywords.get("g"), names))
-            term_lists = [text for terms, stage in parts for text in (terms, *(stage or ()))]
+            term_lists = described.term_lists(right, keywords.get("g"), names)
             refuse_costly(left, term_lists, names | columns)
             names = Untrusted(names)
         keywords |= {"drop_cols": data["drop_cols"], "namespace": names}
@@ -143,6 +142,9 @@ def _build(
     else:
         y, X = pd.Series(data["y"], name=data["response"]), data["X"]
         exog = X if data["columns"] is None else pd.DataFrame(X, columns=data["columns"])
+        if own := data["instruments"]:
+            table = pd.DataFrame(own["values"], columns=own["names"])
+            keywords |= {"endogenous": own["endogenous"], "instruments": table}
         model = cls(y, *described.tables(exog), **keywords)
     if model.layout.names != (saved := described.names()):
         raise ValueError(f"The rebuilt model has the parameters {model.layout.names}, not {saved}.")
@@ -173,12 +175,9 @@ def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None, narrowed
         sampling=saved["sampling"],
     )
     procedure, (added, dropped, controls) = model.procedure(options), map(tuple, saved["changes"])
-    check(len(stages := saved["first stages"]) == len(model.dataset.controls), "the first stage")
-    first = tuple(_fit(procedure.stage(j).problem, stage) for j, stage in enumerate(stages))
     _check_covariance(saved, procedure.problem)
     estimate = Estimate(
-        fit=_fit(procedure.controlled(procedure.problem, first), saved),
-        first=first,
+        fit=_fit(procedure.problem, saved),
         shrunk=saved["shrunk"],
         alpha=saved["alpha"],
         trace=saved["path"] and partial(unpack, saved["path"]),
@@ -190,7 +189,14 @@ def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None, narrowed
         doubts=tuple(saved["doubts"]),
         curvature=saved["penalty's curvature"],
     )
-    covariance = unpack(saved["covariance"])
+    covariance, controlled = unpack(saved["covariance"]), None
+    if (fitted := saved["fitted with controls"]) is not None:
+        check(np.shape(fitted) == estimate.fit.kept.shape, "fitted")
+        expansion = estimate.fit.solution.expansion._replace(fitted=fitted[estimate.fit.kept])
+        controlled = replace(
+            estimate.fit, solution=estimate.fit.solution._replace(expansion=expansion)
+        )
+        vars(controlled)["fitted"] = fitted
     if options.cov_type.meat_df < np.inf:
         # The degrees of freedom of dependent rows follow from the saved rows and fit.
         with np.errstate(all="ignore"):
@@ -198,10 +204,11 @@ def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None, narrowed
         covariance = replace(covariance, freedom=freedom)
     record = model.record(procedure, estimate, covariance)
     errors, weight = unpack(saved["errors"]), saved["typical weight"]
-    record = replace(record, typical_weight=weight, known_errors=errors)
+    record = replace(record, typical_weight=weight, known_errors=errors, controlled=controlled)
     results: Fitted = model.narrowed(record) if narrowed else model.results(record)
     warned = [(name, text) for name, text in saved["warnings"] if name.endswith("Warning")]
     results.findings = [getattr(exceptions, name)(text) for name, text in warned]
+    results.default_tests = {j: unpack(test) for j, test in saved["default tests"]}
     return results
 
 
@@ -221,7 +228,9 @@ def _fit(problem: Problem, saved: dict[str, Any]) -> Fit:
     with np.errstate(all="ignore"):
         problem = problem.with_spread(rows.root_weights / saved["precision"], saved["multiplier"])
         slack = 1e-9 * np.median(np.abs(rows.y))
-        if not np.allclose(problem.fitted(beta), saved["fitted"], 1e-7, slack, equal_nan=True):
+        fitted = problem.fitted(beta)
+        expected = fitted if saved["fitted"] is None else saved["fitted"]
+        if not np.allclose(fitted, expected, 1e-7, slack, equal_nan=True):
             raise ValueError("g does not reproduce the saved fit. Pass the function that it used.")
         expansion = Objective(problem.subset(kept), loss).expand(beta, free)
     solution = Solution(problem.subset(kept), expansion, saved["converged"])
@@ -232,9 +241,9 @@ def _fit(problem: Problem, saved: dict[str, Any]) -> Fit:
 
 def _check_sizes(saved: dict[str, Any], problem: Problem) -> None:
     """Refuse numbers whose products would be far larger than the data."""
-    for name in ("fitted", "kept rows", "precision"):
+    for name in ("kept rows", "precision"):
         check(np.shape(saved[name]) == problem.rows.y.shape, name)
-    for name in ("multiplier", "leverage weights"):
+    for name in ("fitted", "multiplier", "leverage weights"):
         check(np.shape(saved[name]) in ((), problem.rows.y.shape), name)
     if isinstance(spread := unpack(saved["spread"]), Spread):
         check(len(spread.active) <= min(len(problem), 2 * MAX_COLUMNS) + COLUMNS, "the spread")

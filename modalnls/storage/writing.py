@@ -50,7 +50,10 @@ def _data(model: DataModel) -> dict[str, Any]:
         },
     }
     if isinstance(encoder, ColumnEncoder):
+        own = data.instruments
         return record | {
+            "instruments": own
+            and {"endogenous": own.endogenous, "values": own.Z, "names": own.names},
             "y": data.y,
             "X": data.X,
             "columns": data.columns if encoder.named else None,
@@ -100,7 +103,8 @@ def _fit(results: Fitted) -> dict[str, Any]:
     record = results.record.whole or results.record
     estimate, options = record.estimate, record.options
     return _solution(record.fit) | {
-        "first stages": list(map(_solution, estimate.first)),
+        "fitted with controls": record.controlled and record.controlled.fitted,
+        "default tests": [[j, pack(test)] for j, test in results.default_tests.items()],
         "given knots": options.knots,
         "doubts": estimate.doubts,
         "typical weight": record.typical_weight,

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from modalnls.exceptions import FormulaError
 
@@ -42,6 +43,10 @@ def split_formula(formula: object) -> tuple[str, str]:
     """Check the limits and return both sides, with `a name` rewritten as Q('a name')."""
     text = prepare(formula)
     sides = [position for position, depth, mark in _marks(text) if mark == "~" and not depth]
+    if len(sides) == 2 and len(parts := text[: sides[1]].split("|")) in (2, 3):
+        first, *absorbed, endogenous = map(str.strip, parts)
+        brackets = f"{first} + [{endogenous} ~ {text[sides[1] + 1 :].strip()}]"
+        raise FormulaError(f"Instruments go in brackets: {' | '.join([brackets, *absorbed])}")
     if len(sides) != 1:
         raise FormulaError("A formula needs exactly one '~', as in 'y ~ x1 + x2'.")
     left, right = text[: sides[0]].strip(), text[sides[0] + 1 :].strip()
@@ -70,8 +75,16 @@ def split_absorbed(right: str) -> tuple[str, list[tuple[str, ...]]]:
     return terms, factors[:-1]
 
 
-def split_instruments(right: str) -> tuple[str, tuple[str, str] | None]:
-    """Replace `[d ~ z]` by its endogenous terms, and return its two sides."""
+class Brackets(NamedTuple):
+    """The sides of `[d ~ z]`. Unless it stands `among_terms`, it names endogenous variables."""
+
+    endogenous: str
+    instruments: str
+    among_terms: bool
+
+
+def split_instruments(right: str, among_terms: bool = True) -> tuple[str, Brackets | None]:
+    """Replace `[d ~ z]` by its endogenous terms, or else take it out, and return its sides."""
     marks = list(_marks(right))
     tildes = [j for j, (_, depth, mark) in enumerate(marks) if mark == "~" and depth == 1]
     for j in tildes:
@@ -84,7 +97,9 @@ def split_instruments(right: str) -> tuple[str, tuple[str, str] | None]:
                 raise FormulaError(
                     "Write the instruments once, as in 'y ~ x + [d1 + d2 ~ z1 + z2]'."
                 )
-            return f"{right[:first]}{sides[0]}{rest}", sides
+            inside = sides[0] if among_terms else ""
+            before = right[:first] if among_terms else right[:first].rstrip().removesuffix("+")
+            return f"{before}{inside}{rest}".strip(), Brackets(*sides, among_terms)
     return right, None
 
 

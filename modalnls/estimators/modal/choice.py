@@ -44,7 +44,10 @@ def robust_fit(problem: Problem, start: Start, free: Indices, rule: str) -> Moda
     problem = problem.weighted(covariates.leverage_weights(problem, free))
     few = subsample(problem, len(free))
     base = absolute_start(few, start, free)
-    rival, central = s_estimate(base, free, covariates.in_model(problem, free))
+    # The starts ignore any instruments, so a row far out in an endogenous column could move them.
+    endogenous = problem.rows.instruments.endogenous if problem.rows.instruments else free[:0]
+    columns = np.append(covariates.in_model(problem, free), endogenous)
+    rival, central = s_estimate(base, free, columns)
     scale = mad_scale(few, few.around(rival.fitted), free, central)
     rival, scale = _reweighted(rival, scale, few, free, central)
     if few is not problem:

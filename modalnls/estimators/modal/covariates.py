@@ -90,10 +90,11 @@ class Block:
         return np.asarray(_PRIOR_ROWS * (self.features * leverage) @ self.features.T)
 
 
-def _candidates(g: MeanFunction, X: Floats, start: Start) -> tuple[Indices, Floats]:
-    """List the columns that g uses, and then each small absorbed factor's levels but the first."""
+def _candidates(g: MeanFunction, X: Floats, start: Start, count: int) -> tuple[Indices, Floats]:
+    """List g's columns, X's instruments up to `count`, and small absorbed factors' levels."""
     width = X.shape[1] - g.label_columns
     own = sorted(set(g.columns if isinstance(g, Absorbed) else range(width)) - set(start.ignored))
+    own += range(X.shape[1], count)
     labels = (
         (j, np.flatnonzero(np.bincount(X[:, j].astype(int)))) for j in range(width, X.shape[1])
     )
@@ -120,7 +121,8 @@ class Covariates:
     def __init__(self, problem: Problem, start: Start) -> None:
         self.rows, n = problem.rows, len(problem)
         self._stand_ins = start.ignored
-        columns, levels = _candidates(problem.g, X := self.rows.columns(), start)
+        X = self.rows.covariates()
+        columns, levels = _candidates(problem.g, X[:, : self.rows.X.shape[1]], start, X.shape[1])
         features, scales = column_values(X, columns, levels), np.empty((3, len(columns)))
         far = [(columns[:0], columns[:0], levels[:0])]
         for first in range(0, len(columns), step := BLOCK_CELLS // n + 1):

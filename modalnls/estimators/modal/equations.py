@@ -17,6 +17,7 @@ from modalnls._typing import Floats
 from modalnls.core.algebra import crossed, factorize
 from modalnls.core.fit import Fit
 from modalnls.core.objective import inflation
+from modalnls.core.spread import PowerSpread
 from modalnls.estimators.modal.spread import Spread, score_weights
 from modalnls.estimators.modal.system import EXACT, spread_counts
 from modalnls.estimators.scale import HUGE, chi
@@ -33,11 +34,13 @@ _CONSTANT = Spread(
 
 def stack_spread(fit: Fit, equations: Equations) -> Equations:
     """Add to each row's scores what it passes on to the estimate through the bandwidths."""
-    spread = fit.spread if isinstance(fit.spread, Spread) else _CONSTANT
+    model = fit.spread.rest if isinstance(fit.spread, PowerSpread) else fit.spread
+    spread = model if isinstance(model, Spread) else _CONSTANT
     counts = spread_counts(fit, leverage := fit.leverage_within(EXACT))
     J = (equations.basis - equations.taken).T
     F = np.empty((len(spread.active), len(counts)))
     for span, X in fit.problem.rows.blocks():
+        X = fit.problem.rows.covariates(X, span)
         F[:, span] = spread.features(X, fit.fitted[span], fit.problem.rows.root_weights[span])
     F[1:] -= (F[1:] @ counts / counts.sum())[:, None]
     # gamma is taken in a basis in which all blocks are of one size.
@@ -61,7 +64,8 @@ def stack_spread(fit: Fit, equations: Equations) -> Equations:
     own = (
         crossed(F, by_spread, F) / fit.scale + basis.T @ spread.ridge @ basis - by_gamma(absorbed).T
     )
-    bread = np.block([[upper], [crossed(F, by_fit, J) + crossed(F, by_spread, drift), own]])
+    moves = J + np.transpose(equations.unexplained)
+    bread = np.block([[upper], [crossed(F, by_fit, moves) + crossed(F, by_spread, drift), own]])
     bread[: len(J), : len(J)] += equations.bread
     left, sizes, right = np.linalg.svd(bread)
     passing = left * (sizes**3 / (sizes**4 + _WEAK**4)) @ right @ upper.T

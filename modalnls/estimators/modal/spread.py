@@ -45,7 +45,7 @@ _INFORMATION = 1.2
 NARROWEST = 0.01
 
 
-def _student(squares: Floats) -> tuple[Floats, Floats, Floats]:
+def student(squares: Floats) -> tuple[Floats, Floats, Floats]:
     rest = _DF / (_DF + squares)
     return _DF - (_DF + 1) * rest, 2 * (_DF + 1) * rest * (1 - rest), rest / (_DF + 1)
 
@@ -89,8 +89,10 @@ class Spread:
     def features(self, X: Floats, fitted: Floats, root_weights: Floats) -> Floats:
         """Return F, with a row for each feature."""
         count = (self.active >= COLUMNS).sum()
-        values = column_values(X, self.columns[:count], self.levels[:count])
-        columns = bounded(z_scores(values, self.scales[:, 1 : count + 1]))
+        # New rows have no instruments, and take them at their medians.
+        known = self.columns[:count] < X.shape[1]
+        values = column_values(X, self.columns[:count] * known, self.levels[:count])
+        columns = bounded(z_scores(values, self.scales[:, 1 : count + 1]) * known[:, None])
         return np.vstack([_own_features(fitted, root_weights, self.floor, self.scales), columns])[
             self.active
         ]
@@ -153,16 +155,19 @@ class SpreadEquations:
 
         `residuals` are studentized and have the user's weights. Each has the weight `counts`.
         """
-        rows, covariates, additive = problem.rows, self.covariates, problem.g.additive
+        rows, covariates = problem.rows, self.covariates
+        # With instruments the fit is endogenous, and no feature.
+        additive = problem.g.additive and not rows.instruments
+        curve = not (problem.g.additive or rows.instruments)
         varies = self.rule != "constant" and scale > rows.resolution
-        floor = 1.0 if additive else _floor(rows.y, fitted, counts) + rows.resolution
+        floor = size_floor(rows.y, fitted, counts) + rows.resolution if curve else 1.0
         scales = np.hstack(
             [scales_of(fitted[None]) if additive else [[0], [1], [1]], covariates.scales]
         )
         own = _own_features(fitted, rows.root_weights, floor, scales)
         means = np.concatenate([[0], own[1:] @ counts / counts.sum(), covariates.means])
         own -= means[:COLUMNS, None]
-        active = np.arange(1 + (varies and not additive))
+        active = np.arange(1 + (varies and curve))
         F = own[active]
         ridge = prior = np.diag(active * _POWER_RIDGE).astype(float)
         squares = residuals**2 + (rows.resolution / 2) ** 2
@@ -175,8 +180,8 @@ class SpreadEquations:
             self.roots[score] = dict(zip(active.tolist(), found, strict=True))
             return found
 
-        variances = np.exp(2 * (plain := root(_student)) @ F)
-        scores = counts * _student(squares / variances)[0]
+        variances = np.exp(2 * (plain := root(student)) @ F)
+        scores = counts * student(squares / variances)[0]
         squares += NARROWEST**2 * variances
         ridge = ridge + np.diag(active * _towards_zero(plain[-1], F[-1] ** 2 @ counts))
         for first in compress(
@@ -225,7 +230,7 @@ def score_weights(places: Indices, features: Floats, counts: Floats) -> Floats:
     return np.outer(power, slopes) / (slopes @ power + 1e-9) - np.diag(places == WEIGHTS)
 
 
-def _floor(y: Floats, fitted: Floats, counts: Floats) -> float:
+def size_floor(y: Floats, fitted: Floats, counts: Floats) -> float:
     """A fit is no longer a size where it is lost in the smallest errors, or has both signs."""
     misses = np.abs(y - fitted)[y != 0]
     overlap = min(np.maximum(fitted, 0) @ counts, np.maximum(-fitted, 0) @ counts) / counts.sum()

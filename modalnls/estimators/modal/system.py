@@ -18,6 +18,7 @@ from modalnls.core.solver import Solution
 from modalnls.estimators.base import ROUGH
 from modalnls.estimators.modal import bandwidth
 from modalnls.estimators.modal.covariates import Covariates
+from modalnls.estimators.modal.power import instrumented_power
 from modalnls.estimators.modal.spread import NARROWEST, SpreadEquations
 from modalnls.estimators.scale import mad_scale
 
@@ -77,16 +78,21 @@ def tuned(fit: ModalFit, fitted: Floats, leverage: Floats, tolerance: float) -> 
     """Solve for the scale, the spread and the bandwidth, with `fitted` as the spread's feature."""
     rows, counts = fit.problem.rows, spread_counts(fit, leverage)
     residuals = (rows.y - fit.fitted) * rows.root_weights * inflation(leverage)
+    power, sizes = None, np.ones(len(rows))
+    if rows.instruments and not fit.problem.g.additive and fit.equations.rule != "constant":
+        power = instrumented_power(fit, residuals, counts)
+        sizes = power.of_fit(fit.fitted)
     spread, scale, relative, multiplier = fit.equations.solve(
-        fit.problem, finite(fitted), residuals, counts, fit.scale, tolerance
+        fit.problem, finite(fitted), residuals / sizes, counts, fit.scale, tolerance
     )
+    relative, varying = relative * sizes, spread if spread.active.any() else None
     loss = Modal(float(scale * bandwidth.efficient(residuals / relative / scale, counts)))
     return replace(
         fit,
         problem=fit.problem.with_spread(relative, multiplier * fit.leverage_weights),
         loss=loss,
         scale=float(scale),
-        spread=spread if spread.active.any() else None,
+        spread=replace(power, rest=varying) if power else varying,
     )
 
 

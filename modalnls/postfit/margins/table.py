@@ -7,7 +7,7 @@ import numpy as np
 
 from modalnls._typing import Floats, Mask
 from modalnls.exceptions import unknown
-from modalnls.postfit.effects import Effects
+from modalnls.postfit.margins.effects import Effects
 from modalnls.postfit.record import Record
 
 METHODS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}

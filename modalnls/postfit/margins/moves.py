@@ -10,7 +10,7 @@ import pandas as pd
 
 from modalnls._typing import Floats, Indices
 from modalnls.data.dataset import Dataset, Encoder
-from modalnls.postfit import differences
+from modalnls.postfit.margins import differences
 from modalnls.postfit.record import Record
 
 # Relative to the index; it balances rounding against truncation in a central difference.
@@ -32,7 +32,7 @@ class Placed:
     pooled: bool = False
 
     def at(self, data: Dataset, table: pd.DataFrame, pooled: bool) -> "Placed":
-        """Give the rows other values. Pooled rows have typical controls and absorbed levels."""
+        """Give the rows other values. Pooled rows have typical absorbed levels."""
         counts = self.counts if len(table) == len(self.table) else None
         placed = replace(self, table=table, counts=counts, pooled=pooled)
         further = data.typical[None] if pooled else self.X[:, data.X.shape[1] :]
@@ -132,7 +132,7 @@ class _IndexResponse(Response):
         assert parts is not None
         self.link, index = parts
         self.index, _, self.matrix = index.factored(placed.X, self.beta, self.uncertain)
-        names = record.data.columns + record.data.controls
+        names = record.data.columns
         columns = np.array([parameter.column for parameter in self.g.parameters(names)])
         self.coefficients, self.position = np.zeros(len(names)), np.full(len(names), -1)
         self.coefficients[columns] = self.beta

@@ -17,9 +17,9 @@ from modalnls.functions.base import MeanFunction, Restricted, Shifted
 from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.expression import Expression
 from modalnls.functions.splines import VaryingCoefficients
-from modalnls.postfit import differences
-from modalnls.postfit.differences import MAX_STEPS
-from modalnls.postfit.moves import Placed, Response
+from modalnls.postfit.margins import differences
+from modalnls.postfit.margins.differences import MAX_STEPS
+from modalnls.postfit.margins.moves import Placed, Response
 from modalnls.postfit.record import Record
 
 # Arithmetic and these functions cannot jump, which spares the usual terms a search for steps.
@@ -83,7 +83,7 @@ class Effects:
         """Name the smooth variables that selection dropped, if the fit indeed ignores them."""
         if isinstance(self.g, VaryingCoefficients):
             return set()
-        parameters = self.g.parameters(self.data.columns + self.data.controls)
+        parameters = self.g.parameters(self.data.columns)
         used = {parameters[j].column for j in self.record.fit.free}
         unused = {p.column for p in parameters} - used
         names = {name for name in self.numbers if unused.issuperset(self._parts[name][1])}
