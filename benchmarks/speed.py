@@ -190,6 +190,8 @@ def _survey(p: int, kind: str, rng: Generator) -> tuple[str, pd.DataFrame]:
         terms[::2] = [f"log({name})" for name in terms[::2]]
     if kind == "a factor":
         table["f"], terms = np.arange(len(table)) % (p // 2), [*terms, "C(f)"]
+        # A small level whose responses centre below zero would have no finite effect.
+        draw = replace(draw, y=np.abs(draw.y))
     return f"y ~ {' + '.join(terms)}", table.copy().assign(y=draw.y)
 
 

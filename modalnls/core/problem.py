@@ -191,7 +191,7 @@ class Problem:
         )
         if self.effects:
             found += dummies.leverage(self.effects.dummies.places, weights * self.slope(beta) ** 2)
-        return np.minimum(found, 1.0)
+        return np.minimum(np.where(weights > 0, found, 0.0), 1.0)
 
     def slope(self, beta: Floats) -> Floats:
         """Return the residuals' derivative by g's index, with zeros where g overflows."""

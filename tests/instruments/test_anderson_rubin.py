@@ -53,7 +53,9 @@ def test_least_squares_solves_a_quadratic(rng, f, reduced, pieces, cov_type):
         form = np.outer(total, total) - stats.chi2.isf(alpha, 1) * meat
         roots = np.roots([form[1, 1], -2 * form[0, 1], form[0, 0]])
         ends = test.pieces(alpha).ravel()
-        assert_allclose(ends[np.isfinite(ends)], np.sort(roots[np.isreal(roots)].real), 2e-3, 1e-3)
+        # An end near infinity is ill-conditioned, and its angle is not.
+        expected = np.sort(roots[np.isreal(roots)].real)
+        assert_allclose(np.arctan(ends[np.isfinite(ends)]), np.arctan(expected), atol=1e-3)
         assert np.isinf(ends[[0, -1]]).all() == (form[1, 1] < 0)
     assert_allclose(test.pvalue(), stats.chi2.sf(total[0] ** 2 / meat[0, 0], 1), 0.01, 1e-4)
     assert cov_type != "nonrobust" or len(test.pieces(0.05)) == pieces

@@ -179,7 +179,8 @@ def test_a_shrunk_slope_has_the_penalty_in_its_bread(rng):
     omega = X.T * (kernel * result.resid) ** 2 @ X / 2000
     inverse = np.linalg.inv(xi + np.diag([0, -1 / 2.7]))
     assert_allclose(result.cov_params(), inverse @ omega @ inverse / 2000, rtol=1e-6)
-    assert_allclose(result.get_robustcov_results("HC3").bse[1], 0.0192, rtol=0.2)
+    assert_allclose(result.get_robustcov_results("HC3").bse, result.bse, rtol=0.02)
+    assert result.bse[1] > 1.4 * result.refit().bse[1]
 
 
 @pytest.mark.parametrize("penalty", ["scad", "mcp", "lasso", "bridge"])

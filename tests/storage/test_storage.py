@@ -248,6 +248,17 @@ def test_a_saved_allowance_stays(version, kind, tmp_path):
         )
 
 
+@pytest.mark.parametrize("kind", ["weak", "arrays"])
+def test_version_4_with_instruments_still_opens(kind):
+    """Release 0.4.0 wrote these files and numbers. Never write them again."""
+    every = json.loads((SAVED / "version_4_instruments.json").read_text("utf-8"))
+    result = load(SAVED / f"version_4_{kind}.npz")
+    table = result.summary_frame().iloc[:, :6].replace([-np.inf, np.inf], np.nan)
+    assert_allclose(table, np.array(every[kind]["table"], dtype=float), rtol=1e-7)
+    bands = result.get_prediction(pd.DataFrame(every["new"])).summary_frame()
+    assert_allclose(bands, every[kind]["bands"], rtol=1e-7)
+
+
 def saved(formula, data, path, **options):
     result = PenalizedNLS.from_formula(formula, data, **options).fit(penalty=None)
     result.save(path)

@@ -170,7 +170,7 @@ class SpreadEquations:
         active = np.arange(1 + (varies and curve))
         F = own[active]
         ridge = prior = np.diag(active * _POWER_RIDGE).astype(float)
-        squares = residuals**2 + (rows.resolution / 2) ** 2
+        squares = np.fmin(residuals**2, 1e300) + (rows.resolution / 2) ** 2
 
         def root(score: Score) -> Floats:
             last = self.roots.setdefault(score, {CONSTANT: np.log(scale), POWER: _POWER_PRIOR})
