@@ -248,7 +248,7 @@ def test_a_saved_allowance_stays(version, kind, tmp_path):
         )
 
 
-@pytest.mark.parametrize("kind", ["weak", "arrays"])
+@pytest.mark.parametrize("kind", ["curve", "arrays"])
 def test_version_4_with_instruments_still_opens(kind):
     """Release 0.4.0 wrote these files and numbers. Never write them again."""
     every = json.loads((SAVED / "version_4_instruments.json").read_text("utf-8"))
