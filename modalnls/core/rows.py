@@ -60,7 +60,9 @@ class Rows:
         values, counts = np.unique(y, return_counts=True)
         massive = counts.max(initial=0) >= max(MASS_SHARE * len(y), _MASS_ROWS)
         mass_point = float(values[counts.argmax()]) if massive else None
-        return cls(y, X, roots, _RESOLUTION * (median(sizes) if len(sizes) else 1.0), mass_point)
+        # Below the floor, a scale's square would vanish.
+        resolution = max(_RESOLUTION * (median(sizes) if len(sizes) else 1.0), 1e-150)
+        return cls(y, X, roots, resolution, mass_point)
 
     def __len__(self) -> int:
         return len(self.y)

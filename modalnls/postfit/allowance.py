@@ -12,7 +12,6 @@ with every term in, and d is the reported estimate less that one.
 from dataclasses import replace
 
 import numpy as np
-from scipy import linalg
 
 from modalnls._typing import Floats, Indices
 from modalnls.core.algebra import factorize, finite, invert, marked
@@ -48,7 +47,7 @@ def with_allowance(plain: Covariance, fit: Fit, procedure: Procedure) -> Covaria
     # These moves of the parameters change g by orthonormal columns that the kept ones cannot make.
     spanned = back[:, kept] @ factorize(back[:, kept])[0]
     moves = np.zeros((len(fit.beta), len(back) - spanned.shape[1]))
-    moves[every] = out @ linalg.qr(spanned)[0][:, spanned.shape[1] :]
+    moves[every] = out @ np.linalg.qr(spanned, "complete")[0][:, spanned.shape[1] :]
     jacobian = jacobian @ moves[every]
     score = fit.padded(fit.terms.psi) @ jacobian - ridge @ fit.beta @ ridge @ moves
     meat = kind.meat(kind.corrected(Equations.of(fit, plain.estimated)).along(jacobian))

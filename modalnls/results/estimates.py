@@ -38,7 +38,7 @@ class Estimates(LikelihoodModelResults):
         super().__init__(model, reported.params, use_t=True)
         self.reported, self.names, self.selected = reported, reported.names, reported.selected
         self.layout: Layout = model.layout
-        self.df_resid_inference = reported.df
+        self.df_resid = self.df_resid_inference = reported.df
 
     @cached_property
     def matrix(self) -> Floats:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from modalnls import (
+    ExactFitWarning,
     ModalNLSWarning,
     PenalizedCQR,
     PenalizedModalNLS,
@@ -175,3 +177,10 @@ def test_single_index(loss, data):
     )
     with clean_failure():
         check(PenalizedSIVC(y, X, Z if data.draw(st.booleans()) else None).fit(loss))
+
+
+@pytest.mark.parametrize("model", [PenalizedModalNLS, PenalizedNLS])
+def test_a_response_at_the_end_of_the_floats(model):
+    with pytest.warns(ExactFitWarning):
+        result = model(np.full(3, 2e-313), np.ones(3)).fit()
+    assert abs(result.params[0]) < 1e-300
