@@ -127,13 +127,14 @@ def instrumented(problem: Problem, start: Start, data: Dataset, every: list[Para
     if indexed:
         gradients = np.array([g.additive and p.column not in own for p in parameters], dtype=bool)
     else:
-        # A derivative is exogenous if it stays as it is when the endogenous columns are shuffled.
+        # A derivative is exogenous if it stays as it is with the endogenous columns at either end.
         X, positions = problem.thinned(search_rows(0)).rows.columns(), np.arange(start.size)
         beta = problem.clip(nudge(X, start.guesses(problem, positions)[0], parameters))
-        moved = X.copy()
-        moved[:, own] = np.roll(X[:, own], len(X) // 2, axis=0)
-        before, after = (g.linearize(rows, beta, positions)[1] for rows in (X, moved))
-        gradients = np.abs(after - before).max(axis=0) < 1e-7 * np.abs(before).max(axis=0)
+        moved = np.stack([X, X])
+        moved[:, :, own] = np.quantile(data.X[:, own], [0, 1], axis=0)[:, None]
+        before, *after = (g.linearize(rows, beta, positions)[1] for rows in (X, *moved))
+        change = np.abs(np.array(after) - before).max(axis=(0, 1))
+        gradients = change < 1e-7 * np.abs(before).max(axis=0)
         constant = not constant_columns(data.X[:, exogenous]).any()
         count = len(exogenous) + constant + Z.shape[1] + gradients.sum()
         if count < start.size:
