@@ -194,8 +194,8 @@ class Procedure:
 
     def _controls(self, pilot: Fit) -> Support:
         """Return the terms that predict a term in focus, an endogenous column or an instrument."""
-        terms, found = self.terms, Support()
-        if not self.selects:
+        terms, own, found = self.terms, self.problem.rows.instruments, Support()
+        if not (self.selects and (terms.focus or own)):
             return found
         roots = np.sqrt(pilot.padded(pilot.terms.weight)[:, None])
         if terms.focus:
@@ -204,7 +204,7 @@ class Procedure:
                 target, jacobian[:, j] = jacobian[:, j].copy(), 0.0
                 found |= self._predictors(target, jacobian)
                 jacobian[:, j] = target
-        if own := self.problem.rows.instruments:
+        if own:
             X = self.problem.rows.columns()
             columns = np.zeros((len(X), terms.size + 1))
             columns[:, own.owners] = X[:, own.exogenous]
@@ -214,7 +214,7 @@ class Procedure:
             columns *= np.sqrt(weights)[:, None]
             for target in columns.T[terms.size :]:
                 found |= self._predictors(target, columns[:, : terms.size])
-        return terms.closed(found) if terms.focus or own else found
+        return terms.closed(found)
 
     def _predictors(self, target: Floats, columns: Floats) -> Support:
         """Select by least squares, among columns that stand for the parameters."""

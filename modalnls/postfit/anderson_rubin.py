@@ -109,6 +109,10 @@ class _Walk:
             np.sqrt(weight @ (residuals - slope * column) ** 2 / (weight @ column**2))
         )
 
+    @cached_property
+    def _scale(self) -> float:
+        return mad_scale(self.fit.problem, self.fit.residuals, self.others)
+
     def _regressed(self, fit: Fit) -> tuple[Floats, Floats]:
         """Regress the parameter's derivative on the others'."""
         moments = moments_of(fit)
@@ -123,12 +127,12 @@ class _Walk:
         beta[self.others] -= self._regressed(near)[0] * (value - beta[self.j])
         beta[self.j] = value
         fit = near.solved(beta, self.others, max_iterations=0)
-        for _ in range(1 + isinstance(fit.loss, Modal)):
-            if isinstance(loss := self.fit.loss, Modal):
-                sizes = [
-                    mad_scale(each.problem, each.residuals, self.others) for each in (fit, self.fit)
-                ]
-                fit = replace(fit, loss=Modal(loss.bandwidth * sizes[0] / sizes[1]))
+        if isinstance(loss := self.fit.loss, Modal):
+            for _ in range(2):
+                scale = mad_scale(fit.problem, fit.residuals, self.others)
+                fit = replace(fit, loss=Modal(loss.bandwidth * scale / self._scale))
+                fit = fit.solved(fit.beta, self.others, tolerance=_TOLERANCE)
+        else:
             fit = fit.solved(fit.beta, self.others, tolerance=_TOLERANCE)
         instruments = replace(moments_of(fit), free=self.fit.free).bases
         return fit, moment_test(fit, np.hstack(instruments), self.kind, True)
