@@ -43,7 +43,7 @@ class RejectedGroupWarning(RejectionWarning, IdentificationWarning):
 
 
 class LeverageWarning(RejectionWarning):
-    """Only in a fit saved by 0.2.0: it follows a separate group of rows."""
+    """The fit rests on rows that are far out in the columns."""
 
 
 class SpreadWarning(ModalNLSWarning):

@@ -11,8 +11,8 @@ from modalnls._typing import Floats, Indices, Mask
 
 _SMALL_SYSTEM = 30
 _BLOCK_ROWS = 4096
-# Directions weaker than this, among unit-length columns, are not identified (as in R's lm).
-_RANK_TOLERANCE = 1e-7
+#: Directions weaker than this, among unit-length columns, are not identified (as in R's lm).
+RANK_TOLERANCE = 1e-7
 # With every eigenvalue above this, a Gram matrix loses at most four digits, and QR is spared.
 _WELL_CONDITIONED = 1e-4
 
@@ -139,7 +139,7 @@ def factorize(
         for block in blocks():
             ridge = np.asarray(np.linalg.qr(np.vstack([ridge, block]), mode="r"))
         _, values, vectors = np.linalg.svd(ridge / sizes)
-    rank = int((values > _RANK_TOLERANCE).sum())
+    rank = int((values > RANK_TOLERANCE).sum())
     collinear = np.sqrt((vectors[rank:] ** 2).sum(axis=0)) > 1e-4
     kept, values = vectors[:rank], values[:rank]
     return kept.T / values / sizes[:, None], values[:, None] * kept * sizes, collinear

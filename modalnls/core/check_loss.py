@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
 from modalnls._typing import Floats
 from modalnls.core.losses import LossTerms, ResidualLoss
@@ -48,16 +49,20 @@ class CompositeLoss(ResidualLoss):
             (near * (1 - near)) @ weights / self.smoothing,
         )
 
-    def influence(self, y: Floats, mean: Floats, precision: Floats) -> LossTerms:
-        """The check loss and its scores, with a kernel estimate of their slope (Powell's)."""
-        residuals = (y - mean) * precision
+    def by_level(self, residuals: Floats) -> tuple[Floats, Floats]:
+        """Return each level's exact scores, and a kernel estimate of their slope (Powell's)."""
         gaps = residuals[:, None] - self.offsets
         # Rounding must not decide the side of a row that the fit passes through.
         below = np.where(np.abs(gaps) < 1e-7 * self.scale, 0.5, gaps < 0)
+        near, weights = special.expit(-np.abs(gaps) / self.smoothing), self.unit * self.weights
+        return (self.quantiles - below) * weights, near * (1 - near) * weights / self.smoothing
+
+    def influence(self, y: Floats, mean: Floats, precision: Floats) -> LossTerms:
+        """The check loss and its scores."""
+        residuals = (y - mean) * precision
+        gaps = residuals[:, None] - self.offsets
         rho = (gaps * (self.quantiles - (gaps < 0))) @ self.weights
-        return self.at(residuals)._replace(
-            rho=rho, psi=(self.quantiles - below) @ self.weights * self.unit
-        )
+        return self.at(residuals)._replace(rho=rho, psi=self.by_level(residuals)[0].sum(axis=1))
 
     @property
     def literal_divisor(self) -> float:

@@ -24,7 +24,6 @@ class Deviance(Loss):
 
     @property
     def limits(self) -> tuple[float, float]:
-        """The range of the response."""
         return 0.0, 1.0 if self.family == "binomial" else np.inf
 
     def _inside(self, mean: Floats) -> Floats:

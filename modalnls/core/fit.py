@@ -42,6 +42,11 @@ class Fit:
         """The parameters."""
         return self.solution.beta
 
+    @property
+    def selected(self) -> Indices:
+        """The parameters that are in the model: free, or fixed."""
+        return np.union1d(self.free, self.problem.fixed)
+
     @cached_property
     def used(self) -> Problem:
         """The rows that take part."""

@@ -28,6 +28,11 @@ class Loss(ABC):
     #: Whether the loss has a variance function, which a fit's spread then only restates.
     has_variance = False
 
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The range of the response."""
+        return -np.inf, np.inf
+
     @abstractmethod
     def terms(self, y: Floats, mean: Floats, precision: Floats) -> LossTerms:
         """Evaluate the loss of each row, whose weight is `precision` squared.

@@ -111,6 +111,11 @@ class Problem:
         """Return at most `size` rows, evenly spaced over the responses."""
         return self if len(self) <= size else self.subset(self.rows.spaced(size))
 
+    @property
+    def fixed(self) -> Indices:
+        """The parameters whose bounds are equal."""
+        return np.flatnonzero(self.bounds is not None and self.bounds[0] == self.bounds[1])
+
     def clip(self, beta: Floats) -> Floats:
         """Move `beta` inside the bounds."""
         return beta if self.bounds is None else np.clip(beta, *self.bounds)

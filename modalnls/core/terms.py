@@ -28,6 +28,8 @@ class Terms:
         What EBIC adds to each term's BIC price for the search among candidates, if not the usual.
     focus : tuple of int
         Unpenalized parameters whose predictors must be kept too.
+    fixed : tuple of int
+        Unpenalized parameters that equal bounds hold at a value. They are never free.
     """
 
     size: int
@@ -37,6 +39,7 @@ class Terms:
     required: Support = frozenset()
     focus: tuple[int, ...] = ()
     multiplicity: tuple[float, ...] | None = None
+    fixed: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -56,7 +59,9 @@ class Terms:
 
     def free(self, support: Support) -> Indices:
         """Return the parameters of these terms, with those that are never penalized."""
-        return marked([*support, -1], len(self) + 1)[self.owner].nonzero()[0]
+        chosen = marked([*support, -1], len(self) + 1)[self.owner]
+        chosen[list(self.fixed)] = False
+        return chosen.nonzero()[0]
 
     def nonzero(self, beta: Floats) -> Support:
         """Return the terms with a parameter that is not zero."""
@@ -76,11 +81,11 @@ class Terms:
 
     def only(self, support: Support) -> "Terms":
         """Describe the parameters at `free(support)` alone."""
-        if len(support) == len(self):
+        if len(support) == len(self) and not self.fixed:
             return self
         free, terms = self.free(support), self.without(frozenset(range(len(self))) - support)
         columns = tuple(np.searchsorted(free, columns) for columns in terms.columns)
-        return replace(terms, size=len(free), columns=columns)
+        return replace(terms, size=len(free), columns=columns, fixed=())
 
     def closed(self, support: Support) -> Support:
         """Add the terms that these cannot do without."""

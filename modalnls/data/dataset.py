@@ -21,13 +21,15 @@ class UserRows:
     """The user's rows, and which of them are used.
 
     `labelled` says whether the input was a table or a column of one. Names are looked up among
-    the columns of `table`, then the levels of `index`.
+    the columns of `table`, then the levels of `index`. `superset` has the rows from before any
+    `subset`, which a survey's design needs.
     """
 
     index: pd.Index
     used: Mask
     labelled: bool
     table: pd.DataFrame | None = None
+    superset: "UserRows | None" = None
 
     @staticmethod
     def every(index: pd.Index, labelled: bool, table: pd.DataFrame | None = None) -> "UserRows":
@@ -38,6 +40,11 @@ class UserRows:
     def labels(self) -> pd.Index:
         """The labels of the rows in use."""
         return self.index if self.used.all() else self.index[self.used]
+
+    @property
+    def known_index(self) -> pd.Index:
+        """The labels of all the rows."""
+        return self.index
 
     def describe(self, position: int) -> str:
         """Name the used row at this position."""
@@ -201,6 +208,26 @@ class Instruments(NamedTuple):
     names: list[str]
 
 
+class Separation(NamedTuple):
+    """What is fitted exactly only at infinity.
+
+    Attributes
+    ----------
+    rows, kept : ndarray of bool
+        The separated rows, and those left when any new singletons have gone too.
+    infinite, held : ndarray
+        The parameters that those rows leave undetermined, and the spare ones among them.
+    move : ndarray
+        A move of the parameters that takes the separated rows to their limits, and no others.
+    """
+
+    rows: Mask
+    kept: Mask
+    infinite: Indices
+    held: Indices
+    move: Floats
+
+
 class Encoder(Protocol):
     """Turns new data into X."""
 
@@ -238,6 +265,11 @@ class Dataset:
         The columns, but for a constant, that those effects leave nothing of.
     sampling : bool
         Whether the weights were given as sampling weights.
+    separated : ndarray of bool, or False
+        Over all the rows given, those left out because they are fitted exactly at infinity.
+    infinite : tuple of str
+        The parameters that run off to fit them.
+    separation_warning : str
     """
 
     y: Floats
@@ -256,11 +288,43 @@ class Dataset:
     absorbed_columns: tuple[int, ...] = ()
     instruments: Instruments | None = None
     sampling: bool = False
+    separated: Mask | bool = False
+    infinite: tuple[str, ...] = ()
+    separation_warning: str = ""
 
     @property
     def typical(self) -> Floats:
         """What follows X's columns in a row at an average absorbed level."""
         return np.full(0 if self.absorbed is None else len(self.absorbed.levels), -1.0)
+
+    def without(self, separation: Separation) -> "Dataset":
+        """Leave out the separated rows. The columns stay as they were built from all the rows."""
+        kept, factors = separation.kept, self.absorbed and self.absorbed.subset(separation.kept)
+        used, separated = np.zeros((2, len(self.rows.used)), dtype=bool)
+        used[self.rows.used], separated[self.rows.used] = kept, separation.rows
+        if factors:
+            singletons = factors.dropped.get("singletons", 0) + int(
+                (~kept & ~separation.rows).sum()
+            )
+            factors = replace(factors, dropped=factors.dropped | {"singletons": singletons})
+        places = np.cumsum(kept) - 1
+        return replace(
+            self,
+            y=self.y[kept],
+            X=self.X[kept],
+            weights=None if self.weights is None else self.weights[kept],
+            levels={k: places[v[kept[v]]] for k, v in self.levels.items() if kept[v].any()},
+            rows=replace(self.rows, used=used),
+            variables=self.variables[kept],
+            absorbed=factors,
+            instruments=self.instruments and self.instruments._replace(Z=self.instruments.Z[kept]),
+            separated=self.separated | separated,
+        )
+
+    def drawn_from(self, table: pd.DataFrame, sampling: bool) -> "Dataset":
+        """Note the table that `subset` chose from, and whether the weights are sampling weights."""
+        rows = replace(self.rows, superset=UserRows.every(table.index, True, table))
+        return replace(self, rows=rows, sampling=sampling)
 
     def instrumented(self, endogenous: Indices, Z: Floats, names: list[str]) -> "Dataset":
         """Add instruments for these columns. A constant is no excluded instrument."""
@@ -327,6 +391,8 @@ class Dataset:
             rows=rows,
             variables=variables,
             sources={},
+            separated=False,
+            separation_warning="",
             instruments=self.instruments
             and self.instruments._replace(Z=self.instruments.Z[:0].copy()),
             absorbed=self.absorbed and self.absorbed.emptied(),

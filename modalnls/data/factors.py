@@ -102,6 +102,10 @@ class Factors:
         """How many effects are identified; with over two factors, perhaps a few more."""
         return sum(self.sizes) - sum(self.sets)
 
+    def subset(self, rows: Mask) -> "Factors":
+        """Keep these rows, and the levels that they have."""
+        return replace(Factors.of(self.labels.take(rows)), dropped=self.dropped)
+
     def uninformative(self, y: Floats, zeros: bool) -> dict[str, Mask]:
         """Mark the rows alone in a level and, if `zeros`, the levels with no positive y."""
         single, zero = np.zeros((2, len(y)), dtype=bool)

@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 
 from modalnls._typing import Mask
-from modalnls.data.columns import is_missing
+from modalnls.data.columns import constant_columns, is_missing
 from modalnls.data.dataset import Dataset, read_labels
 from modalnls.data.factors import Factors
+from modalnls.functions.index import Exponential
 
 
 def read_panel(
-    read: Callable[[Mask | None], Dataset], absorb: Any, missing: str, zeros: bool
+    read: Callable[[Mask | None], Dataset], absorb: Any, missing: str, g: Any
 ) -> Dataset:
     """Return the data with its factors. `read` takes the rows to use, or None for all.
 
     Rows that an effect fits exactly are left out: they say nothing about the slopes, and would
-    flatter the standard errors (Correia 2015). With `zeros`, so are levels with no y above 0.
+    flatter the standard errors (Correia 2015). Under `expmodel`, so are levels with no y above 0.
     """
     data = read(None)
     if absorb is None:
@@ -30,13 +31,18 @@ def read_panel(
         every.complete(gaps, data.rows.used.astype(float), missing).used,
         dict[str, int](),
     )
+    at_infinity = used.copy()
+    at_infinity[used] = g.infinite_at(data.y[used[data.rows.used]]) != 0
     while True:
         factors = Factors.of(labels.take(used))
-        useless = factors.uninformative(data.y[used[data.rows.used]], zeros)
+        useless = factors.uninformative(data.y[used[data.rows.used]], isinstance(g, Exponential))
+        # With effects alone there is no slope to protect, and each level's effect is wanted.
+        useless["singletons"] &= not constant_columns(data.X).all()
         for reason, rows in useless.items():
             dropped[reason] = dropped.get(reason, 0) + int(rows.sum())
         if (used == data.rows.used).all() and not any(rows.any() for rows in useless.values()):
-            return replace(data, absorbed=replace(factors, dropped=dropped))
+            factors = replace(factors, dropped=dropped)
+            return replace(data, absorbed=factors, separated=at_infinity & ~used)
         used[used] = ~np.any(list(useless.values()), axis=0)
         if not used.any():
             raise ValueError(

@@ -26,7 +26,7 @@ class Layout:
     def of(cls, parameters: list[Parameter], data: Dataset) -> "Layout":
         """Group the parameters as their columns are grouped; any other stands alone."""
         names = [parameter.name for parameter in parameters]
-        if not names:
+        if not (names or data.absorbed):
             raise ValueError("The model has no parameters. Name them in `start`.")
         if len(set(names)) < len(names):
             repeated = sorted({name for name in names if names.count(name) > 1})
@@ -38,7 +38,9 @@ class Layout:
                 coding = term.coding if len(positions) == len(term.positions) else None
                 terms.append(term._replace(positions=np.array(positions), coding=coding))
         constant = constant_columns(data.X)
-        intercepts = np.array([p.column is not None and constant[p.column] for p in parameters])
+        intercepts = np.array(
+            [p.column is not None and constant[p.column] for p in parameters], bool
+        )
         return cls(names, sorted(terms, key=lambda term: term.positions[0]), intercepts)
 
     def restricted(self, kept: Indices) -> "Layout":

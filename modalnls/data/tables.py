@@ -94,6 +94,8 @@ def detached(table: pd.DataFrame) -> pd.DataFrame:
 
 def select_rows(table: pd.DataFrame, subset: Any) -> pd.DataFrame:
     """Return the rows that a mask or a list of labels picks, as `table.loc[subset]` does."""
+    if subset is None:
+        return table
     if not is_pandas(subset) and is_pandas(converted := as_pandas(subset)):
         # Such a column has no labels to align by, and a null in a mask picks nothing.
         subset = converted.convert_dtypes().array

@@ -40,11 +40,12 @@ class Start:
     ignored: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
     def guesses(self, problem: Problem, free: Indices) -> list[Floats]:
-        """List the hint, then the mean function's own guesses, with zeros outside `free`."""
+        """List the hint, then the mean function's own guesses, with the dropped parameters at 0."""
         given = [] if self.hint is None else [self.hint]
         rows = problem.thinned(search_rows(len(free))).rows
         guesses = [*given, *problem.g.guesses(rows.columns(), rows.y)] or [np.zeros(self.size)]
-        return [np.where(marked(free, self.size) & np.isfinite(b), b, 0.0) for b in guesses]
+        rest = np.where(marked(problem.fixed, self.size), problem.clip(np.zeros(self.size)), 0.0)
+        return [np.where(marked(free, self.size) & np.isfinite(b), b, rest) for b in guesses]
 
 
 class TuningCurve(NamedTuple):

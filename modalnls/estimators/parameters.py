@@ -32,7 +32,7 @@ class ParameterMap:
 
     def selected(self, fit: Fit) -> Mask:
         """Mark what was kept: the reported parameters, and then anything else that is selected."""
-        return marked(fit.free, len(fit.beta))[: self.size]
+        return marked(fit.selected, len(fit.beta))[: self.size]
 
     def fixed(self, fit: Fit) -> dict[str, Mask]:
         """Mark the kept parameters that have no error, by the reason."""

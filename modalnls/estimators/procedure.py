@@ -19,6 +19,7 @@ from modalnls.estimators.base import FINAL, PILOT, ROUGH, Estimator, Start
 from modalnls.estimators.descent import UndefinedError
 from modalnls.estimators.least_squares import LeastSquares
 from modalnls.estimators.parameters import ParameterMap
+from modalnls.exceptions import EstimationError
 from modalnls.functions.index import linear
 from modalnls.inference.covariances import CovarianceType, Heteroskedastic
 from modalnls.selection import search
@@ -137,7 +138,7 @@ class Procedure:
     def is_feasible(self) -> bool:
         """Say whether there are rows enough."""
         wide = self.options.penalty is not None and is_wide(len(self.problem), self.terms)
-        return wide or len(self.problem) - self.problem.g.absorbed_df > self.terms.size
+        return wide or max(len(self.problem) - self.problem.g.absorbed_df, 1) > self.terms.size
 
     def run(self) -> Estimate:
         """Estimate. Floating-point warnings are the caller's to silence."""
@@ -159,6 +160,13 @@ class Procedure:
             controls=rest.terms.named(controls),
             untested=tuple(stay),
         )
+
+    @np.errstate(all="ignore")
+    def traced(self) -> Trace:
+        """Select anew, and return the whole path."""
+        if (trace := self.run().trace) is None:
+            raise EstimationError("No term is penalized when this model is fitted anew.")
+        return trace()
 
     def exempting(self, support: Support) -> "Procedure":
         """Stop penalizing these terms."""
@@ -230,7 +238,8 @@ class Procedure:
 
     def select(self, pilot: Fit) -> Estimate:
         """Go from a pilot fit to the final one."""
-        return replace(self._select(pilot), selection=self)
+        silent = replace(self, options=replace(self.options, announce=str))
+        return replace(self._select(pilot), selection=silent)
 
     def replicate(self, pilot: Fit, counts: Floats) -> Estimate:
         """Tune and select again from this pilot, with each row counted so many times."""

@@ -32,15 +32,14 @@ class QuasiLikelihood(LeastSquares):
 
     def pilot(self, problem: Problem, start: Start, free: Indices, tolerance: float) -> Fit:
         g = problem.g.full if isinstance(problem.g, Restricted) else problem.g
-        if isinstance(g, IndexFunction) and start.hint is None:
+        if isinstance(g, IndexFunction) and (start.hint is None or len(problem.fixed)):
             # The mean function's own guesses are for a median, which here may be an end of the
             # range.
-            X, level = (
-                problem.thinned(10_000).rows.columns(),
-                g.inverse(problem.rows.y.mean(keepdims=True)),
-            )
-            columns = problem.g.factored(X, np.zeros(start.size), np.arange(start.size))[2]
-            start = replace(start, hint=regress(columns, np.full(len(X), np.nan_to_num(level[0]))))
+            X, hint = problem.thinned(10_000).rows.columns(), problem.clip(np.zeros(start.size))
+            level = np.nan_to_num(g.inverse(problem.rows.y.mean(keepdims=True)))
+            columns = problem.g.factored(X, hint, np.arange(start.size))[2]
+            hint[free] += regress(columns[:, free], level - columns @ hint)
+            start = replace(start, hint=hint)
         return super().pilot(problem, start, free, tolerance)
 
     def instrumented(self, fit: Fit, tolerance: float) -> Fit:

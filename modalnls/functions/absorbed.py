@@ -109,6 +109,5 @@ class Absorbed(MeanFunction):
         within, offset = self.parts(X)
         return self.inner.bend((within @ beta + offset)[:, None], np.ones(1))
 
-    def absorbed_variance(self, X: Floats, beta: Floats) -> Floats:
-        slope = 1.0 if self.additive else self.factored(X, beta, self.columns[:0])[1]
-        return np.asarray(self.variances[self.places(X)].sum(axis=0) * slope**2)
+    def absorbed_variance(self, X: Floats) -> Floats:
+        return np.asarray(self.variances[self.places(X)].sum(axis=0))

@@ -76,8 +76,8 @@ class MeanFunction(ABC):
         """The degrees of freedom that absorbed effects take."""
         return 0
 
-    def absorbed_variance(self, X: Floats, beta: Floats) -> Floats:
-        """Return the variance that absorbed effects give each value, in error variances."""
+    def absorbed_variance(self, X: Floats) -> Floats:
+        """Return the variance that absorbed effects give each index, in error variances."""
         return np.zeros(len(X))
 
     def bend(self, X: Floats, beta: Floats) -> Floats:

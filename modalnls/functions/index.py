@@ -10,6 +10,8 @@ from modalnls.functions.base import MeanFunction, Parameter, take_columns
 
 # A start on the log scale is redone without the rows that it misses by this many median errors.
 _TRIM = 4.0
+# Values of the index, of which the last is nearly the largest that exp can take.
+_OUTWARDS = np.array([1.0, 100.0, 700.0])
 
 
 class IndexFunction(MeanFunction):
@@ -37,6 +39,16 @@ class IndexFunction(MeanFunction):
     def inverse(self, y: Floats) -> Floats:
         """Return the index at which the link gives y, well enough for a start; NaN if none does."""
         return y
+
+    @np.errstate(all="ignore")
+    def infinite_at(self, y: Floats) -> Floats:
+        """Return -1 or 1 where y is fitted best as the index goes to that infinity, and else 0."""
+        signs = np.zeros(len(y))
+        for sign in (-1, 1):
+            near, far, limit = self.link(sign * _OUTWARDS)
+            levels_off = abs(limit - far) < 1e-12 * abs(limit - near)
+            signs[levels_off & ((y - limit) * (near - limit) <= 0)] = sign
+        return signs
 
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:
         return [Parameter(name, j) for j, name in enumerate(columns)]

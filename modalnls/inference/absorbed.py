@@ -1,6 +1,7 @@
 """What absorbed effects take from the residuals, and from their degrees of freedom."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -37,15 +38,22 @@ class Absorption:
         """The effects' part of each row's leverage: exact for one factor, or a balanced panel."""
         return np.minimum(leverage(self.places, self.weight * self.factor**2), 0.99)
 
+    @cached_property
+    def _dummies(self) -> Dummies:
+        return Dummies(self.places, self.g.sizes)
+
     def response(self, columns: Floats, scores: Floats) -> Floats:
         """Return how far the effects move each row's fit, if a column times `scores` is added."""
-        dummies = Dummies(self.places, self.g.sizes)
+        return self.moves(self._dummies.weighted(self.factor * scores).T @ columns)
+
+    def moves(self, sums: Floats) -> Floats:
+        """Return how far the effects move each row's fit, if `sums` is added to their scores."""
+        dummies = self._dummies
         weight, curvature = self.factor**2 * [self.weight, self.curvature]
         masses = np.bincount(dummies.units, weight).astype(float)
         ratios = np.bincount(dummies.units, curvature) * reciprocal(masses)
         # A unit whose two modes are merging has no curvature, and would decide the sum alone.
         curvature += np.maximum(_LEAST_CURVATURE - ratios, 0.0)[dummies.units] * weight
-        sums = dummies.weighted(self.factor * scores).T @ columns
         return np.asarray(
             dummies.weighted(self.factor) @ Projection(dummies, curvature).solve(sums)
         )

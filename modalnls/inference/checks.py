@@ -8,8 +8,12 @@ from scipy import special
 
 from modalnls._typing import Floats, Indices
 from modalnls.core.algebra import factorize, solve_gram
+from modalnls.core.dummies import Projection
 from modalnls.core.fit import Fit
+from modalnls.core.losses import Squared
+from modalnls.core.objective import Objective
 from modalnls.core.rows import representative
+from modalnls.core.solver import solve
 from modalnls.inference.covariances import CovarianceType
 from modalnls.inference.equations import Equations
 from modalnls.inference.sandwich import BlindSpots, inverse_bread
@@ -17,6 +21,9 @@ from modalnls.inference.variance import Variance
 
 # An added constant is offered as the cure only on evidence at this level.
 _CURE_LEVEL = 0.001
+# The least cosine between a nested model's directions and the larger one's. Only a model that is a
+# limit of the other falls short of 1.
+_NESTED = 0.999
 
 
 class FormTest(NamedTuple):
@@ -78,16 +85,28 @@ def skewness(fit: Fit) -> float:
     return skew if abs(skew) > max(0.1, 3 * np.sqrt(1.15 / len(residuals))) else 0.0
 
 
-def _tangent(smaller: Fit, kept: Indices, larger: Fit) -> Floats:
-    """Return the smaller fit's Jacobian; under one link, with the larger fit's slopes."""
-    slopes = [
-        fit.problem.g.factored(fit.problem.rows.columns(), fit.beta, kept[:0])[1]
-        for fit in (smaller, larger)
-    ]
-    jacobian = smaller.problem.jacobian(smaller.beta, kept)
-    if smaller.problem.g.name != larger.problem.g.name or any(slope is None for slope in slopes):
-        return jacobian
-    return jacobian * np.nan_to_num(slopes[1] / slopes[0], posinf=0.0, neginf=0.0)[:, None]
+def _tangent(smaller: Fit, kept: Indices, larger: Fit, free: Indices) -> Floats:
+    """Return the larger fit's Jacobian along the parameters that the smaller model leaves free.
+
+    Those directions are found where the larger model gives the smaller one's fit.
+    """
+    used, weight = larger.used, larger.terms.weight
+    rows = replace(used.rows, y=np.where(weight > 0, smaller.solution.fitted, 0.0))
+    same = replace(used, rows=rows).with_spread(used.spread, weight).subset(weight > 0)
+    there = solve(Objective(same, Squared()), larger.beta, larger.free, tolerance=0.0)
+    own = smaller.used.subset(weight > 0).jacobian(smaller.beta, kept)
+    both, weight = np.hstack([there.problem.jacobian(there.beta, free), own]), weight[weight > 0]
+    if effects := there.problem.effects:
+        slope = there.problem.slope(there.beta)
+        sums = effects.dummies.weighted(weight * slope).T @ both
+        levels = Projection(effects.dummies, weight * slope**2).solve(sums)
+        both -= effects.dummies.weighted(slope) @ levels
+    whole, own = np.hsplit(both, [len(free)])
+    basis = factorize(whole, weight)[0]
+    inside = ((whole @ basis).T * weight) @ own @ factorize(own, weight)[0]
+    if np.linalg.svd(inside)[1].min(initial=1.0) < _NESTED:
+        raise ValueError("The restricted model is not nested in this one.")
+    return np.asarray(larger.score_columns(free) @ basis @ inside)
 
 
 def nested_test(
@@ -112,15 +131,12 @@ def nested_test(
         psi = larger.padded(smaller.terms.psi)
         observed = replace(equations, psi=psi, passed_on=-(psi @ equations.basis) / len(psi))
     weighted = equations.basis.T * equations.weight
-    tangent = _tangent(smaller, kept, larger) * larger.kept[:, None]
+    tangent = _tangent(smaller, kept, larger, free)
     tangent = weighted @ (tangent @ factorize(tangent, equations.weight)[0])
     df = tangent.shape[0] - tangent.shape[1]
     if df < 1:
         raise ValueError("The restricted model must have fewer free parameters than this one.")
-    vectors, overlap, _ = np.linalg.svd(tangent)
-    if overlap.min(initial=1.0) < 0.9:
-        raise ValueError("The restricted model is not nested in this one.")
-    lost = vectors[:, tangent.shape[1] :]
+    lost = np.linalg.svd(tangent)[0][:, tangent.shape[1] :]
     contrasts = lost.T @ equations.from_parameters
     if BlindSpots.of(equations, kind).marks(contrasts).any():
         raise ValueError(

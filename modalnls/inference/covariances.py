@@ -3,11 +3,10 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from statsmodels.stats.sandwich_covariance import S_hac_simple
 
 from modalnls._typing import Floats, Indices
 from modalnls.inference.equations import FULL_LEVERAGE, Equations
-from modalnls.inference.freedom import Freedom, Spectrum
+from modalnls.inference.freedom import Freedom
 
 
 class CovarianceType:
@@ -88,7 +87,7 @@ class Heteroskedastic(CovarianceType):
                 (len(equations.psi) / equations.residual_df) ** (self.order / 2)
             )
         lone, psi = equations.leverage > FULL_LEVERAGE, equations.psi
-        inflated = equations.rescaled(_inflation(equations, (self.order - 1) / 2))
+        inflated = equations.rescaled(leverage_inflation(equations, (self.order - 1) / 2))
         # Such a row's residual is zero by construction, so the others' variance stands in.
         pooled = np.sqrt(psi @ psi / equations.classical_df)
         return replace(inflated, psi=np.where(lone, pooled, inflated.psi))
@@ -97,7 +96,7 @@ class Heteroskedastic(CovarianceType):
         return super().blind_directions(equations) if self.order < 2 else {}
 
 
-def _inflation(equations: Equations, power: float) -> Floats:
+def leverage_inflation(equations: Equations, power: float) -> Floats:
     """Undo each row's leverage. Absorbed effects count as in HC2: HC3 would count them twice."""
     left = 1.0 if equations.absorption is None else 1 - equations.absorption.leverage
     own = np.minimum(equations.leverage / left, np.maximum(equations.leverage, 0.5))
@@ -131,62 +130,3 @@ class Classical(CovarianceType):
 
     def blind_directions(self, equations: Equations) -> dict[str, Floats]:
         return {}
-
-
-@dataclass(frozen=True, eq=False)
-class Autocorrelated(CovarianceType):
-    """Newey and West's estimator, for `rows` rows; `order` puts them in the order of time.
-
-    `use_correction` is statsmodels' option. With None, the residuals are corrected as in HC3.
-    """
-
-    maxlags: int
-    rows: int
-    use_correction: bool | None = None
-    order: Indices | None = None
-
-    @property
-    def name(self) -> str:
-        return "HAC"
-
-    def facts(self) -> list[tuple[str, str]]:
-        return [("Lags (Bartlett):", str(self.maxlags))]
-
-    def meat(self, equations: Equations) -> Floats:
-        scores = equations.scores if self.order is None else equations.scores[self.order]
-        return np.asarray(S_hac_simple(scores, nlags=self.maxlags))
-
-    def corrected(self, equations: Equations) -> Equations:
-        if self.use_correction is None:
-            return equations.rescaled(_inflation(equations, 1.0))
-        factor = np.sqrt(len(equations.psi) / equations.residual_df)
-        return equations.rescaled(factor) if self.use_correction else equations
-
-    def df(self, equations: Equations) -> float:
-        return min(super().df(equations), self.meat_df if self.use_correction is None else np.inf)
-
-    def variance(self, equations: Equations) -> tuple[Floats, Freedom]:
-        """A contrast has the degrees of freedom of blocks as long as the window is wide."""
-        meat, freedom = super().variance(equations)
-        if self.use_correction is not None or not (self.maxlags and equations.basis.size):
-            return meat, freedom
-        times = np.arange(self.rows) if self.order is None else np.argsort(self.order)
-        blocks = Spectrum.of(equations, (times * (self.meat_df / self.rows)).astype(int), 0.5)
-        return meat, Freedom(freedom.typical, (blocks,), equations.to_parameters)
-
-    @property
-    def meat_df(self) -> float:
-        """The equivalent degrees of freedom of Bartlett's window."""
-        return 1.5 * self.rows / (self.maxlags + 1)
-
-    @property
-    def resampled_unit(self) -> str:
-        return "blocks"
-
-    def random_counts(self, n: int, random: np.random.Generator) -> Floats:
-        """Moving sums of gamma variables, which are correlated as by Bartlett's window."""
-        length = max(min(2 * self.maxlags + 1, n // 2), 1)
-        counts = np.convolve(
-            random.gamma(1 / length, size=n + length - 1), np.ones(length), "valid"
-        )
-        return counts if self.order is None else counts[np.argsort(self.order)]

@@ -7,17 +7,19 @@ several. No matrix has a cluster's rows on both sides unless they are fewer than
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg, special
 
 from modalnls._typing import Floats, Indices
-from modalnls.core.algebra import inverse_root
+from modalnls.core.algebra import crossed, inverse_root
 from modalnls.inference.equations import FULL_LEVERAGE, Equations
 
 # Among this many clusters with leverages below this, a first-order correction is right to 1e-6.
 _MANY_CLUSTERS, _SLIGHT = 1000, 1e-3
+# Among so many clusters, bounding the part of those below this widens a band by under 0.6%.
+_LEADING = 5e-3
 # An interval this many times as wide is clearly wider.
 _CLEARLY_WIDER = 1.1
 # The most cells that an intermediate array may have.
@@ -123,7 +125,9 @@ class Spectrum:
             own = self.corrected(self.shared)[order] @ contrasts
             cross = own.T[..., None] * shared
             left = np.concatenate([fitted, cross], axis=2)
-            right = np.concatenate([fitted @ (shared.T @ shared) - fitted - cross, -fitted], axis=2)
+            right = np.concatenate(
+                [fitted @ (self.shared.T @ self.shared) - fitted - cross, -fitted], axis=2
+            )
             yield total + np.einsum(product, own[:, None], own[:, None]), left, right
 
     def moments(self, contrasts: Floats) -> Floats:
@@ -168,6 +172,25 @@ class Spectrum:
             tensors.append(tensor - np.tensordot(own, own, (0, 0)))
             means.append((total + own).sum(axis=0))
         return SummedSpectrum(self.truths[:, :size, :size], np.array(means), np.array(tensors))
+
+    def leading(self) -> "Spectrum | LeadingSpectrum":
+        """If the clusters are many, sum over those with little leverage."""
+        if self._count <= _MANY_CLUSTERS:
+            return self
+        leverages = [np.einsum("grk,grk->g", b.factors, b.factors) for b in self.batches]
+        least = min(_LEADING, max(map(np.max, leverages)))
+        batches, (gram, bound) = [], np.zeros((2, self._size, self._size))
+        for batch, leverage in zip(self.batches, leverages, strict=True):
+            batches.append(_Batch(*(part[leverage >= least] for part in batch)))
+            rows = batch.factors.reshape(-1, self._size)
+            shares = np.repeat(leverage * (leverage < least), batch.factors.shape[1])
+            gram += crossed(rows.T, np.sign(shares), rows.T)
+            bound += crossed(rows.T, shares, rows.T)
+        means = self.truths - np.eye(self._size) + gram
+        if self.shared is not None:
+            own = self.shared[np.concatenate([batch.clusters for batch in batches])]
+            means[1] -= own.T @ own
+        return LeadingSpectrum(replace(self, batches=batches), means, bound)
 
     def joint(self, contrasts: Floats) -> float:
         """Return the degrees of freedom of the Wishart law nearest to their covariance's."""
@@ -216,6 +239,27 @@ class SummedSpectrum(NamedTuple):
         return float(q * (q + 1) / sum(np.einsum(p, self.tensors[0], both, both) for p in paths))
 
 
+class LeadingSpectrum(NamedTuple):
+    """The clusters with leverage, and the others' part of the variance estimate.
+
+    With H a cluster's part of the Gram matrix, the sum of (c'Hc)^2 is at most c' `bound` c, where
+    `bound` is the sum of trace(H) H. `means` has the sum of c'Hc under each law of the errors.
+    """
+
+    spectrum: Spectrum | SummedSpectrum
+    means: Floats
+    bound: Floats
+
+    def moments(self, contrasts: Floats) -> Floats:
+        """As in `Spectrum`."""
+        found, size = self.spectrum.moments(contrasts), len(contrasts)
+        forms = np.concatenate([self.means, [self.bound]])[:, :size, :size]
+        *means, bound = (forms @ contrasts * contrasts).sum(axis=1)
+        found[:, 1] += means
+        found[:, 2] += bound * np.square(means / np.maximum(means[0], 1e-9))
+        return found
+
+
 def cluster_sums(values: Floats, codes: Indices) -> Floats:
     """Sum each column within clusters."""
     sums = [np.bincount(codes, column) for column in values.T]
@@ -249,11 +293,21 @@ class Freedom:
         Those of every contrast, unless they depend on the design.
     spectra, to_parameters
         The design of each set of clusters, and the map from its basis.
+    known_leading : tuple
+        `leading`, once the rows have gone.
     """
 
     typical: float
     spectra: tuple[Spectrum | SummedSpectrum, ...] = ()
     to_parameters: Floats | None = None
+    known_leading: tuple[Any, ...] = ()
+
+    @cached_property
+    def leading(self) -> tuple[Any, ...]:
+        """The spectra for bands, which have too many contrasts to go through every cluster."""
+        return self.known_leading or tuple(
+            s.leading() if isinstance(s, Spectrum) else s for s in self.spectra
+        )
 
     @property
     def varies(self) -> bool:
@@ -265,14 +319,12 @@ class Freedom:
         inside = np.nan_to_num(contrasts @ self.to_parameters)
         return np.asarray(inside.T / np.maximum(np.hypot.reduce(inside, axis=1, initial=0), 1e-300))
 
-    def single(self, contrasts: Floats) -> Floats:
-        """Return each contrast's own."""
+    def single(self, contrasts: Floats, rough: bool = False) -> Floats:
+        """Return each contrast's own; if `rough`, from `leading`."""
         if not (self.spectra and contrasts.size):
             return np.full(len(contrasts), float(self.typical))
-        inside = self._in_basis(contrasts)
-        found = np.fmax(
-            np.min([_satterthwaite(s.moments(inside)) for s in self.spectra], axis=0), 1.0
-        )
+        inside, spectra = self._in_basis(contrasts), self.leading if rough else self.spectra
+        found = np.fmax(np.min([_satterthwaite(s.moments(inside)) for s in spectra], axis=0), 1.0)
         # A contrast of dropped parameters alone has no part in the design.
         return np.where(inside.any(axis=0), found, self.typical)
 
@@ -295,5 +347,11 @@ class Freedom:
     def without_rows(self) -> "Freedom":
         """Keep no more of the design than the degrees of freedom need."""
         size = 0 if self.to_parameters is None else self.to_parameters.shape[1]
-        spectra = (s.condensed(size) if isinstance(s, Spectrum) else s for s in self.spectra)
-        return replace(self, spectra=tuple(spectra))
+
+        def condensed(part: Any) -> Any:
+            if isinstance(part, LeadingSpectrum):
+                return part._replace(spectrum=condensed(part.spectrum))
+            return part.condensed(size) if isinstance(part, Spectrum) else part
+
+        spectra, leading = (tuple(map(condensed, each)) for each in (self.spectra, self.leading))
+        return replace(self, spectra=spectra, known_leading=leading)

@@ -163,7 +163,7 @@ def inverse_bread(equations: Equations) -> Floats:
 def separated(fit: Fit, equations: Equations) -> tuple[Mask, Mask]:
     """Mark the rows whose mean has reached an end of its range, and what only they determine."""
     y = fit.problem.rows.y
-    ends = ((y == 0) | (y == y.max()) & fit.loss.has_variance) & (not fit.problem.g.additive)
+    ends = ((y == 0) | (y == fit.loss.limits[1])) & (not fit.problem.g.additive)
     rows = ends & (np.abs(y - fit.fitted) < _AT_THE_END * np.abs(y).mean())
     part = equations.basis[rows] * np.sqrt(equations.weight[rows, None])
     if not part.size:

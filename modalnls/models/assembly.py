@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from modalnls._typing import Floats, Mask
-from modalnls.core.algebra import collinear_columns
+from modalnls.core.algebra import RANK_TOLERANCE, collinear_columns
 from modalnls.core.dummies import Dummies, Projection
 from modalnls.core.fit import Fit
 from modalnls.core.instruments.variables import InstrumentSet
@@ -26,8 +26,6 @@ from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.index import IndexFunction, linear
 from modalnls.functions.user import UserFunction, nudge
 
-# A column is absorbed if the effects leave less than this share of its variation.
-_ABSORBED = 1e-7
 _PROOF_ROWS = 20_000
 
 
@@ -74,10 +72,10 @@ def absorbing(g: MeanFunction, data: Dataset) -> tuple[Absorbed, Dataset]:
         dummies, within = Dummies(factors.places[:, rows], factors.sizes), data.X[rows] - data.X[0]
         before = np.einsum("ij,ij->j", within, within)
         within -= dummies.expand(Projection(dummies, np.ones(len(rows))).regress(within))
-        columns = np.flatnonzero(np.einsum("ij,ij->j", within, within) > _ABSORBED**2 * before)
+        columns = np.flatnonzero(np.einsum("ij,ij->j", within, within) > RANK_TOLERANCE**2 * before)
         if len(columns) == len(varying) and not collinear_columns(within[:, columns]).any():
             break
-    if not len(columns):
+    if len(varying) and not len(columns):
         raise IdentificationError(
             f"The effects of {listing(factors.levels)} absorb every column "
             f"({listing(map(repr, data.columns))}), so there is nothing to estimate."

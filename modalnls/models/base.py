@@ -27,6 +27,7 @@ from modalnls.estimators.procedure import STAGES, Estimate, Options, Procedure
 from modalnls.functions.base import MeanFunction
 from modalnls.inference.sandwich import Covariance
 from modalnls.postfit import arguments
+from modalnls.postfit.dependence import covariance_type
 from modalnls.postfit.record import Record, full_covariance
 from modalnls.results.fitted import Fitted, ResultsWrapper
 
@@ -155,7 +156,7 @@ class DataModel(Model):
             None if isinstance(alpha, str) else alpha,
             arguments.choice(given["criterion"], "criterion", arguments.CRITERIA),
             arguments.flag(given.get("standardize", True), "standardize"),
-            arguments.covariance_type(given["cov_type"], given["cov_kwds"], self.dataset.rows),
+            covariance_type(given["cov_type"], given["cov_kwds"], self.dataset),
             None if start is None else self._read_start(start),
             allowance=arguments.flag(given["allowance"], "allowance"),
             sampling=self.dataset.sampling,

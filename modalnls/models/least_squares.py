@@ -2,14 +2,19 @@
 
 from typing import Any
 
+import numpy as np
+
 from modalnls.core.deviance import FAMILIES, Deviance
 from modalnls.core.losses import Loss
-from modalnls.core.penalties import Penalty
+from modalnls.core.penalties import Bridge, Lasso, Penalty, as_penalty
+from modalnls.data.dataset import Separation
 from modalnls.estimators.least_squares import LeastSquares
 from modalnls.estimators.quasi_likelihood import QuasiLikelihood
 from modalnls.models.parametric import PenalizedModel
+from modalnls.models.separation import find_separation
 from modalnls.postfit import arguments
 from modalnls.results.fitted import ResultsWrapper
+from modalnls.selection.forward import is_wide
 
 
 class PenalizedNLS(PenalizedModel):
@@ -41,15 +46,35 @@ class PenalizedNLS(PenalizedModel):
         `variance` is "constant", or for quasi-likelihood "poisson" (counts and flows), "gamma"
         (amounts with proportional errors) or "binomial" (shares and binary outcomes). `loss`
         replaces the squared error by a :class:`Loss` of your own.
+
+        Under quasi-likelihood, rows that are fitted exactly only at infinity are left out, and
+        marked in the result's `separated`.
         """
         if not isinstance(loss, Loss | None):
             raise TypeError(f"loss must be a Loss or None, not {loss!r}.")
-        estimator = LeastSquares() if loss is None else LeastSquares(loss)
+        model, estimator = self, LeastSquares() if loss is None else LeastSquares(loss)
         if arguments.choice(variance, "variance", ["constant", *FAMILIES]) != "constant":
             if loss is not None:
                 raise ValueError("Pass variance or loss, not both.")
-            estimator = QuasiLikelihood(self._deviance(variance))
-        return self._fit(self._options(estimator, locals()), progress)
+            estimator = QuasiLikelihood(self._deviance(variance.lower()))
+            if found := self._separation(estimator.loss, as_penalty(penalty), alpha):
+                model = self.separated(found)
+                if start_params is not None:
+                    start_params = self._read_start(start_params) + found.move
+        return model._fit(model._options(estimator, locals()), progress)
+
+    @np.errstate(all="ignore")
+    def _separation(self, loss: Deviance, penalty: Penalty | None, alpha: Any) -> Separation | None:
+        """Search along the parameters that no bound, and no penalty, keeps finite."""
+        data, terms = self.dataset, self.terms
+        held_back = isinstance(penalty, Lasso | Bridge) and alpha not in ("auto", 0)
+        # With too few rows for every term, all the terms together would separate any data.
+        wide = penalty is not None and is_wide(len(data.y), terms)
+        free = terms.free(frozenset()) if held_back or wide else np.arange(terms.size)
+        if self.limits:
+            free = free[(np.isinf(self.limits[0]) & np.isinf(self.limits[1]))[free]]
+        beta = np.zeros(terms.size) if self.hint is None else self.hint
+        return find_separation(self.g, data, beta, free, loss, self.layout.names)
 
     def _deviance(self, family: str) -> Deviance:
         data, (low, high) = self.dataset, Deviance(family).limits

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from modalnls._typing import Indices, Mask
+from modalnls.core.dummies import Dummies, Projection
 from modalnls.core.terms import Terms
 from modalnls.data.arrays import read_arrays, read_instrumented
-from modalnls.data.dataset import Dataset
+from modalnls.data.dataset import Dataset, Separation
 from modalnls.data.factors import Interaction
 from modalnls.data.formula.design import Design
 from modalnls.data.formula.encoder import Arithmetic, FormulaEncoder, as_frame, read_formula
@@ -20,14 +21,17 @@ from modalnls.data.formula.scope import UNTYPED, Scope
 from modalnls.data.formula.syntax import split_absorbed, split_formula
 from modalnls.data.panel import read_panel
 from modalnls.data.parameters import Layout, by_name
+from modalnls.data.tables import select_rows
 from modalnls.estimators.descent import UndefinedError
 from modalnls.estimators.procedure import Estimate, Options, Procedure
 from modalnls.exceptions import FormulaError, IdentificationError, listing
+from modalnls.functions.absorbed import Absorbed
 from modalnls.functions.base import MeanFunction
-from modalnls.functions.index import Exponential, IndexFunction, linear
+from modalnls.functions.index import IndexFunction, linear
 from modalnls.functions.user import UserFunction
 from modalnls.models import assembly
 from modalnls.models.base import DataModel, either_weights, formula_names
+from modalnls.models.separation import describe_separation
 from modalnls.postfit.record import Record
 from modalnls.postfit.refits import narrowed
 from modalnls.results.base import Results
@@ -81,6 +85,8 @@ class PenalizedModel(DataModel):
     results_class: type[Results] = Results
     #: Whether the model's estimators can absorb effects and take instruments.
     absorbs = False
+    #: For a model without its separated rows: the one with them, and what was found there.
+    separation: "tuple[PenalizedModel, Separation] | None" = None
 
     def __init__(
         self,
@@ -108,7 +114,7 @@ class PenalizedModel(DataModel):
             read = partial(
                 read_instrumented, endog, exog, endogenous, instruments, weights, missing
             )
-        data = read_panel(read, absorb, missing, isinstance(g, Exponential))
+        data = read_panel(read, absorb, missing, g)
         data = replace(data, sampling=sampling_weights is not None)
         self._build(data, g, jac, start, bounds, penalized, unpenalized, focus)
 
@@ -137,7 +143,7 @@ class PenalizedModel(DataModel):
             parameters = function.parameters(data.columns)
         layout = Layout.of(parameters, data)
         self.dataset, self.parameters, self.limits = data, parameters, layout.bounds(bounds)
-        chosen = np.array([p.column is not None for p in parameters]) & ~layout.intercepts
+        chosen = np.array([p.column is not None for p in parameters], bool) & ~layout.intercepts
         if penalized is not None:
             chosen = layout.mask(penalized, "penalized")
         if unpenalized is not None:
@@ -201,7 +207,8 @@ class PenalizedModel(DataModel):
         """
         left, right = split_formula(formula)
         namespace = formula_names(namespace, eval_env)
-        table, text = as_frame(data, subset), f"{left} ~ {right}"
+        whole, text = as_frame(data), f"{left} ~ {right}"
+        table = select_rows(whole, subset)
         # In a formula from a file of version 1, a bar is a logical or.
         right, factors = (right, []) if UNTYPED in namespace else split_absorbed(right)
         if factors and absorb is not None:
@@ -235,11 +242,11 @@ class PenalizedModel(DataModel):
             dataset = read(arithmetic.encoder)
             g = arithmetic.function()
         else:
-            dataset = read_panel(read_terms, absorb, missing, isinstance(g, Exponential))
+            dataset = read_panel(read_terms, absorb, missing, g)
         model = cls.__new__(cls)
         model.formula = text
         model._build(
-            replace(dataset, sampling=sampling_weights is not None), g, start=start, **options
+            dataset.drawn_from(whole, sampling_weights is not None), g, start=start, **options
         )
         return model
 
@@ -254,9 +261,38 @@ class PenalizedModel(DataModel):
         model._label(layout, int(layout.intercepts.any()))
         return model
 
+    def separated(self: AnyModel, found: Separation) -> AnyModel:
+        """Return this model without the separated rows, and with the spare parameters held.
+
+        They are held far out, so that those rows are still predicted at their limits.
+        """
+        model, terms = copy(self), self.terms
+        model.separation = self, found
+        infinite = tuple(self.layout.names[j] for j in found.infinite)
+        warning = describe_separation(self.dataset, found.rows, infinite)
+        data = replace(self.dataset.without(found), infinite=infinite, separation_warning=warning)
+        model.dataset = data
+        if isinstance(g := self.g, Absorbed) and (factors := data.absorbed):
+            dummies = Dummies(factors.places, factors.sizes)
+            shift = Projection(dummies, np.ones(len(data.y))).regress(data.X[:, g.columns])
+            g = Absorbed.of(g.inner, g.columns, factors.sizes, factors.rank)
+            model.g = replace(g, levels=dummies.with_average(-shift @ found.move))
+        lower, upper = np.array(self.limits or np.outer([-np.inf, np.inf], np.ones(terms.size)))
+        model.hint = found.move + (0.0 if self.hint is None else self.hint)
+        lower[found.held] = upper[found.held] = model.hint[found.held]
+        model.limits = lower, upper
+        model.terms = terms.without(terms.closed(terms.within(found.infinite)))
+        model._label(self.layout, self.k_constant)
+        return model
+
+    def without_data(self: AnyModel) -> AnyModel:
+        model = super().without_data()
+        model.separation = None
+        return model
+
     def narrowed(self, whole: Record) -> Fitted:
         """Present an unpenalized record as that of a model with its selected parameters alone."""
-        free = whole.fit.free
+        free = whole.fit.selected
         model = self.restricted(free[free < self.terms.size])
         procedure = model.procedure(whole.options)
         record = model.record(procedure, narrowed(whole, procedure), whole.covariance.only(free))
@@ -273,13 +309,15 @@ class PenalizedModel(DataModel):
         problem = replace(self._problem(self.g, options), bounds=self.limits)
         if self.dataset.instruments:
             problem = assembly.instrumented(problem, start, self.dataset, self.parameters)
-        return Procedure(problem, self.terms, start, options)
+        return Procedure(problem, replace(self.terms, fixed=tuple(problem.fixed)), start, options)
 
     def _run(self, options: Options) -> tuple[Procedure, Estimate]:
-        data, procedure = self.dataset, self.procedure(options)
+        # What the separated rows alone determine is no fault of the model.
+        whole = self.separation[0] if self.separation else self
+        data, procedure = whole.dataset, self.procedure(options)
         n, terms = len(data.y), procedure.terms
-        if not procedure.is_feasible():
-            effects = f" and {self.g.absorbed_df} absorbed effects" * bool(self.g.absorbed_df)
+        if not (procedure if whole is self else whole.procedure(options)).is_feasible():
+            effects = f" and {whole.g.absorbed_df} absorbed effects" * bool(self.g.absorbed_df)
             raise ValueError(f"Too few rows: {n} are left for {terms.size} parameters{effects}.")
         for block in self.g.linear_blocks() if n > terms.size else []:
             assembly.refuse_collinear(data.X[:, block], data.columns[block])

@@ -25,10 +25,11 @@ MAX_QUANTILES = 99
 
 
 class PenalizedCQR(PenalizedModel):
-    """Weighted composite quantile regression with variable selection.
+    """Composite quantile regression with variable selection.
 
-    It resists outliers in the response, and screens the columns for bad leverage. The arguments
-    are those of :class:`~modalnls.models.parametric.PenalizedModel`.
+    It resists outliers in the response, but not in the columns, and warns where it rests on rows
+    that are far out in them. The arguments are those of
+    :class:`~modalnls.models.parametric.PenalizedModel`.
     """
 
     title = "Penalized Composite Quantile Regression Results"
@@ -41,7 +42,7 @@ class PenalizedCQR(PenalizedModel):
         penalty: str | Penalty | None = "scad",
         *,
         quantiles: Any = 9,
-        quantile_weights: Any = "optimal",
+        quantile_weights: Any = "equal",
         alpha: str | float = "auto",
         criterion: str = "ebic",
         standardize: bool = True,
@@ -58,8 +59,9 @@ class PenalizedCQR(PenalizedModel):
         quantiles : sequence of float, float or int
             The levels, or their number K for k / (K + 1). With several, each has an intercept.
             One level gives quantile regression, with no intercept added.
-        quantile_weights : "optimal", "equal" or sequence of float
-            "optimal" minimises the estimated variance.
+        quantile_weights : "equal", "optimal" or sequence of float
+            "optimal" minimises the estimated variance. It is for errors that are alike in all
+            rows: under uneven spread its noise moves the slopes, and the intervals are too short.
         penalty, alpha, criterion, standardize, start_params, cov_type, cov_kwds
             As in :meth:`PenalizedModalNLS.fit`.
         allowance, progress

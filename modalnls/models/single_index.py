@@ -15,7 +15,7 @@ from modalnls.data.formula.encoder import as_frame
 from modalnls.data.formula.scope import UNTYPED, Scope
 from modalnls.data.formula.syntax import split_absorbed, split_formula
 from modalnls.data.parameters import Layout
-from modalnls.data.tables import as_pandas
+from modalnls.data.tables import as_pandas, select_rows
 from modalnls.data.two_part import Part, TwoParts, from_arrays, from_formulas, join_new
 from modalnls.estimators.base import Estimator
 from modalnls.estimators.least_squares import LeastSquares
@@ -127,11 +127,11 @@ class PenalizedSIVC(DataModel):
             raise FormulaError(
                 "PenalizedSIVC absorbs no effects. Write each factor as a term, C(firm)."
             )
-        scope = Scope(as_frame(data, subset), namespace)
+        scope = Scope(select_rows(whole := as_frame(data), subset), namespace)
         model = cls.__new__(cls)
         weights = either_weights(weights, sampling_weights)
         model._build(from_formulas(formula, index, scope, weights, missing, drop_cols))
-        model.dataset = replace(model.dataset, sampling=sampling_weights is not None)
+        model.dataset = model.dataset.drawn_from(whole, sampling_weights is not None)
         model.formula, model.index_formula = formula, index
         return model
 

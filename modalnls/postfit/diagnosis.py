@@ -6,7 +6,6 @@ import numpy as np
 
 from modalnls._typing import Floats, Mask
 from modalnls.core.algebra import collinear_columns
-from modalnls.core.deviance import Deviance
 from modalnls.core.terms import Terms
 from modalnls.exceptions import (
     BoundaryWarning,
@@ -22,7 +21,7 @@ from modalnls.inference.equations import FULL_LEVERAGE, Equations
 from modalnls.inference.sandwich import separated
 from modalnls.postfit.instruments import instrument_findings
 from modalnls.postfit.record import Record
-from modalnls.postfit.rejection import rejection_findings
+from modalnls.postfit.rejection import leverage_findings, rejection_findings
 from modalnls.selection.scores import PartialScores
 
 # The response is censored if this share of it, and this many rows, sit on one of its ends, at
@@ -39,6 +38,7 @@ def diagnose(record: Record, particular: Iterable[ModalNLSWarning]) -> list[Moda
         _lone_rows,
         _exact_groups,
         _response,
+        leverage_findings,
         instrument_findings,
     )
     return [*_convergence(record), *particular, *(w for check in checks for w in check(record))]
@@ -55,6 +55,8 @@ def _convergence(record: Record) -> Iterator[ModalNLSWarning]:
 def parameter_findings(record: Record) -> Iterator[ModalNLSWarning]:
     """Find the parameters that are not identified, or on a bound."""
     lost = record.covariance.unidentified
+    if text := record.data.separation_warning:
+        yield IdentificationWarning(text)
     if lost.any() and (finding := _separation(record)):
         yield finding
     elif names := record.named(lost):
@@ -67,11 +69,6 @@ def parameter_findings(record: Record) -> Iterator[ModalNLSWarning]:
         yield IdentificationWarning(
             f"{listing(names)}: not separately identified in the full model, so it is arbitrary "
             "which of them selection kept."
-        )
-    if levels := _separated_levels(record):
-        yield IdentificationWarning(
-            f"Separation: the response is always 0, or always 1, where {listing(levels)}. Such a "
-            "level's effect has no finite estimate, and its rows say nothing about the slopes."
         )
     if names := [record.data.columns[j] for j in record.data.absorbed_columns]:
         yield IdentificationWarning(
@@ -97,23 +94,13 @@ def _separation(record: Record) -> ModalNLSWarning | None:
     )
 
 
-def _separated_levels(record: Record) -> list[str]:
-    factors, y = record.data.absorbed, record.data.y
-    if factors is None or record.fit.loss != Deviance("binomial"):
-        return []
-    names = [f"{name} = {level}" for name, levels in factors.levels.items() for level in levels]
-    places, every = factors.places.ravel(), np.tile(y, len(factors.places))
-    constant = (np.bincount(places, every) == 0) | (np.bincount(places, 1 - every) == 0)
-    return [names[j] for j in np.flatnonzero(constant)]
-
-
 def _collinear_before_selection(record: Record) -> Mask:
     pilot, fit = record.estimate.pilot, record.fit
-    if pilot is not None and len(pilot.free) < len(pilot.beta):
+    if pilot is not None and len(pilot.selected) < len(pilot.beta):
         # A grown pilot never held every column, so look for twins of those that were kept.
         scores = PartialScores.at(fit, Terms(len(fit.beta)), fit.free, fit.beta)
         twins: Mask = (scores.remaining == 0) & (scores.explained != 0).any(axis=0)
-        twins[fit.free] = False
+        twins[fit.selected] = False
         share = np.abs(scores.explained[:, twins])
         twins[fit.free] = (share > 1e-6 * share.max(axis=0, initial=0)).any(axis=1)
         return twins

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from modalnls._typing import Mask
+from modalnls._typing import Floats, Mask
 from modalnls.core.algebra import order_statistic
 from modalnls.core.check_loss import CompositeLoss
+from modalnls.core.deviance import Deviance
 from modalnls.core.fit import Fit
 from modalnls.estimators.base import Estimator
 from modalnls.estimators.least_squares import LeastSquares
@@ -25,15 +26,28 @@ _NORMAL_ODDS = np.exp(0.5 * (_NORMAL_SQUARES - _EVEN_ODDS**2))
 
 def outliers(fit: Fit, estimator: Estimator) -> Mask:
     """Mark the rows beyond `OUTLIER_CUTOFF` robust scales."""
+    if not isinstance(fit.loss, Deviance):
+        return residual_outliers(fit, estimator)
+    # Pearson's residuals are far from normal in small counts, and those of the deviance are not.
+    rows = fit.problem.rows
+    sizes = np.sqrt(2 * np.abs(fit.loss.terms(rows.y, fit.fitted, rows.root_weights).rho))
+    scale = max(_mixture_scale(fit, sizes), min(fit.scale, 1.0))
+    # However rare one of two outcomes is, it is no outlier.
+    return np.asarray((sizes > OUTLIER_CUTOFF * scale) & (len(np.unique(rows.y)) > 2))
+
+
+def residual_outliers(fit: Fit, estimator: Estimator) -> Mask:
+    """Judge by the residuals. Files of formats 2 to 4 depend on this rule, under every loss."""
     centre = fit.loss.centre if isinstance(fit.loss, CompositeLoss) else 0.0
-    scale = _mixture_scale(fit) if isinstance(estimator, LeastSquares) else fit.scale
+    robust = not isinstance(estimator, LeastSquares)
+    scale = fit.scale if robust else _mixture_scale(fit, fit.residuals)
     return np.abs(fit.residuals - centre) > OUTLIER_CUTOFF * scale
 
 
-def _mixture_scale(fit: Fit) -> float:
-    """The scale of the normal part in a mixture with outliers. Saved fits depend on this rule."""
+def _mixture_scale(fit: Fit, residuals: Floats) -> float:
+    """The scale of the normal part in a mixture with outliers."""
     rows, size = fit.problem.rows, len(fit.free) + fit.problem.g.absorbed_df
-    sizes = residual_sizes(rows, fit.residuals) / np.sqrt(max(1 - size / len(rows), 0.01))
+    sizes = residual_sizes(rows, residuals) / np.sqrt(max(1 - size / len(rows), 0.01))
     middle = order_statistic(sizes, min((len(sizes) + size) // 2, len(sizes) - 1))
     # However the rest are spread, half the rows are never outliers.
     floor = max(middle / 2, rows.resolution)

@@ -3,15 +3,19 @@
 from typing import Any
 
 import numpy as np
+from scipy import special
 from statsmodels.regression._prediction import PredictionResults
 
 from modalnls._typing import Floats
 from modalnls.core.spread import SpreadModel
 from modalnls.data.dataset import UserRows, names_in, read_weights
+from modalnls.functions.index import linear
 from modalnls.postfit.record import Record
 
 # With more rows than this, their bands share the median of their degrees of freedom.
 _MOST_CONTRASTS = 250
+# A link need not be monotone, so it is taken at these places across the index's band.
+_BAND = np.linspace(-1, 1, 9)
 
 
 def row_weights(record: Record, rows: UserRows, weights: Any, own: bool) -> Floats | float:
@@ -30,28 +34,45 @@ def row_weights(record: Record, rows: UserRows, weights: Any, own: bool) -> Floa
 class Prediction(PredictionResults):
     """statsmodels' predictions, with intervals for new rows that follow the errors' own law.
 
-    `relative` is each row's standard deviation over the law's.
+    `relative` is each row's standard deviation over the law's. If g is a link of an index, `index`
+    has that index and its standard error, and the band is the link of the index's.
     """
 
     def __init__(
-        self, mean: Floats, variance: Floats, relative: Floats, df: Any, labels: Any, record: Record
+        self,
+        mean: Floats,
+        variance: Floats,
+        relative: Floats,
+        index: Floats,
+        df: Any,
+        labels: Any,
+        record: Record,
     ) -> None:
         self.law, self.relative, self.df_errors = record.errors, relative, record.covariance.df
         self.limits = getattr(getattr(record.estimator, "loss", None), "limits", (-np.inf, np.inf))
+        self.index, self.parts = index, record.fit.problem.g.split()
+        self.symmetric = record.symmetric_bands
         if self.law.rows:
             # The law comes from all the rows, however few clusters they form.
             self.df_errors = max(self.law.rows - self.law.parameters, 1)
         super().__init__(mean, variance, (self.law.scale * relative) ** 2, df, "t", labels)
 
+    @np.errstate(all="ignore")
     def conf_int(self, obs: bool = False, alpha: float = 0.05) -> Floats:
         """Return the limits for the fit, or with `obs`, for a new row."""
         band = np.asarray(super().conf_int(False, alpha))
-        if not obs:
+        if obs:
+            low, middle, high = self.law.limits(alpha, self.df_errors)
+            own = np.outer(self.relative, [middle - low, high - middle])
+            halves = np.hypot(own, np.diff(band) / 2)
+            band = (self.predicted_mean + middle * self.relative)[:, None] + halves * [-1, 1]
+        elif self.symmetric:
             return band
-        low, middle, high = self.law.limits(alpha, self.df_errors)
-        halves = np.hypot(np.outer(self.relative, [middle - low, high - middle]), np.diff(band) / 2)
-        limits = (self.predicted_mean + middle * self.relative)[:, None] + halves * [-1, 1]
-        return np.asarray(np.clip(limits, *self.limits))
+        elif self.parts:
+            half = -special.stdtrit(self.df, alpha / 2) * self.index[1]
+            values = [self.parts[0].link(self.index[0] + share * half) for share in _BAND]
+            band = np.column_stack([np.fmin.reduce(values), np.fmax.reduce(values)])
+        return np.asarray(np.clip(band, *self.limits))
 
 
 def predict(record: Record, exog: Any, weights: Any) -> Prediction:
@@ -60,17 +81,25 @@ def predict(record: Record, exog: Any, weights: Any) -> Prediction:
     (X, rows), fit, covariance = record.data.encode(exog), record.fit, record.covariance
     precision, spread = row_weights(record, rows, weights, own=exog is None), record.errors.spread
     mean, variance, relative, df = np.full((4, len(rows.used)), np.nan)
+    index = np.full((2, len(rows.used)), np.nan)
+    link, inner = fit.problem.g.split() or (linear, fit.problem.g)
     with np.errstate(all="ignore"):
-        fitted, jacobian = fit.problem.g.linearize(X, fit.beta, covariance.uncertain)
+        values, jacobian = inner.linearize(X, fit.beta, covariance.uncertain)
         found, jacobian = covariance.of(jacobian)
-        mean[rows.used], variance[rows.used] = fitted, found.errors**2
-        variance[rows.used] += fit.scale**2 * fit.problem.g.absorbed_variance(X, fit.beta)
+        errors = np.sqrt(found.errors**2 + fit.scale**2 * inner.absorbed_variance(X))
+        index[:, rows.used] = values, errors
+        mean[rows.used] = fitted = link.link(values)
+        slope = link.slope(values, fitted)
+        variance[rows.used] = (errors if slope is None else errors * slope) ** 2
         relative[rows.used] = _relative(spread, X, fitted, precision)
         if varies := covariance.freedom.varies and len(X) > 0:
-            own = covariance.freedom.single(jacobian[:: len(X) // _MOST_CONTRASTS + 1])
+            contrasts = jacobian[:: len(X) // _MOST_CONTRASTS + 1]
+            own = covariance.freedom.single(contrasts, rough=not record.symmetric_bands)
             df[rows.used] = own if len(own) == len(X) else np.median(own)
     labels = rows.index if rows.labelled else None
-    return Prediction(mean, variance, relative, df if varies else covariance.df, labels, record)
+    return Prediction(
+        mean, variance, relative, index, df if varies else covariance.df, labels, record
+    )
 
 
 def quantile_offsets(record: Record, exog: Any, offset: float) -> Floats:

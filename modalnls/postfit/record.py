@@ -41,6 +41,12 @@ class Record:
     controlled : Fit or None
         For a file with a control function, the fit with the controls' part. Its rows' weights and
         outliers were saved from that.
+    controls : int
+        How many controls that fit had.
+    known_outliers : ndarray of bool, or None
+        `outliers`, as they were saved.
+    symmetric_bands : bool
+        Whether bands are the fit plus and minus its error, as in files before format 5.
     """
 
     data: Dataset
@@ -53,6 +59,9 @@ class Record:
     known_errors: ErrorLaw | None = None
     whole: "Record | None" = None
     controlled: Fit | None = None
+    controls: int = 0
+    known_outliers: Mask | None = None
+    symmetric_bands: bool = False
 
     @property
     def fit(self) -> Fit:
@@ -77,8 +86,10 @@ class Record:
     @cached_property
     def outliers(self) -> Mask:
         """The rows that lie far from the fit."""
+        if self.known_outliers is not None:
+            return self.known_outliers
         with np.errstate(all="ignore"):
-            return outliers(self.controlled or self.fit, self.estimator)
+            return outliers(self.fit, self.estimator)
 
     @cached_property
     def errors(self) -> ErrorLaw:
@@ -103,11 +114,11 @@ class Record:
         whole = self.whole and self.whole.with_covariance(kind)
         with np.errstate(all="ignore"):
             found = (
-                whole.covariance.only(whole.fit.free)
+                whole.covariance.only(whole.fit.selected)
                 if whole
                 else full_covariance(self.estimate, procedure)
             )
-        if not whole and len(self.fit.free) == len(self.fit.beta):
+        if not whole and len(self.fit.selected) == len(self.fit.beta):
             # A refit from a file of format 2 or 3 lacks the terms that its allowance is for.
             old = self.covariance
             found = replace(
@@ -144,6 +155,7 @@ class Record:
             covariance=replace(self.covariance, leverage=nothing, freedom=freedom),
             known_errors=self.errors,
             controlled=None,
+            known_outliers=None,
             whole=self.whole and self.whole.without_rows(),
         )
 
@@ -155,6 +167,6 @@ def full_covariance(estimate: Estimate, procedure: Procedure) -> Covariance:
         raise ValueError('cov_type="nonrobust" does not hold with sampling weights.')
     plain = covariance(fit, options.cov_type, options.estimator.with_tuning, estimate.curvature)
     sound = fit.solution.converged and not options.estimator.is_exact(fit)
-    if options.allowance and sound and len(fit.free) < len(fit.beta):
+    if options.allowance and sound and len(fit.selected) < len(fit.beta):
         return with_allowance(plain, fit, procedure)
     return plain

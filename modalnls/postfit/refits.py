@@ -29,19 +29,22 @@ def unpenalized(record: Record) -> Record:
         covariance=found,
         known_errors=None,
         controlled=None,
+        controls=0,
+        known_outliers=None,
+        symmetric_bands=False,
     )
 
 
 def narrowed(record: Record, restricted: Procedure) -> Estimate:
     """Restate an estimate in the selected parameters, which are all that `restricted` has."""
-    fit = record.fit
+    fit, kept = record.fit, record.fit.selected
     problem = restricted.problem.with_spread(fit.problem.spread, fit.problem.multiplier)
     if record.data.absorbed is not None:
-        problem = replace(problem, g=fit.problem.g.restricted(fit.free, len(fit.beta)))
-    expansion = fit.solution.expansion._replace(beta=fit.beta[fit.free])
+        problem = replace(problem, g=fit.problem.g.restricted(kept, len(fit.beta)))
+    expansion = fit.solution.expansion._replace(beta=fit.beta[kept])
     solution = Solution(problem.subset(fit.kept), expansion, fit.solution.converged)
-    fit = replace(fit, problem=problem, free=np.arange(len(fit.free)), solution=solution)
-    return Estimate(fit, np.zeros(len(fit.free), dtype=bool))
+    fit = replace(fit, problem=problem, free=np.searchsorted(kept, fit.free), solution=solution)
+    return Estimate(fit, np.zeros(len(kept), dtype=bool))
 
 
 def with_every_term(record: Record) -> Record:

@@ -1,6 +1,7 @@
 """Who was rejected or given little weight, and what the estimate would be with them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,14 @@ from scipy import special, stats
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.algebra import marked
-from modalnls.estimators.base import REJECTED
+from modalnls.core.fit import Fit
+from modalnls.estimators.base import REJECTED, ROUGH
+from modalnls.estimators.modal.choice import robust_fit
+from modalnls.estimators.modal.covariates import ORDINARY, Covariates
+from modalnls.estimators.outlyingness import central_rows
+from modalnls.estimators.quantiles.estimator import CompositeQuantiles
 from modalnls.exceptions import (
+    LeverageWarning,
     ModalNLSWarning,
     RejectedGroupWarning,
     RejectionWarning,
@@ -28,6 +35,8 @@ _MANY, _ORDINARY = 0.2, 0.12
 _TELLING, _LEVEL = 0.2, 0.005
 # It matters if its rows would move an estimate by this many standard errors.
 _MATERIAL = 2.0
+# On many rows any move is significant, so far rows must also move an estimate by this share of it.
+_SHARE = 0.2
 # Ranges are looked for on this many rows, between this many quantiles of the rejected ones.
 _SCANNED_ROWS, _ENDS = 4000, 12
 # A level with a parameter of its own always keeps a row or two, wherever they happen to lie.
@@ -49,7 +58,7 @@ class Group(NamedTuple):
 def rejection_findings(record: Record) -> Iterator[ModalNLSWarning]:
     """Name the rejected rows if they are many, or form a group."""
     fit, n = record.fit, len(record.outliers)
-    rejected = ~fit.kept | (record.outliers & record.estimator.rejects)
+    rejected = (~fit.kept | record.outliers) & record.estimator.rejects
     count = int(rejected.sum())
     if lost := _lost_groups(record):
         rows = np.any([group.rows for group in lost], axis=0)
@@ -72,16 +81,46 @@ def rejection_findings(record: Record) -> Iterator[ModalNLSWarning]:
         )
 
 
-def leverage_note(record: Record) -> Iterator[str]:
-    """Name the rows that are far out in the columns and have little say, if they would matter."""
-    fit = record.fit
-    far = (fit.weights < 0.5) & record.estimator.rejects | ~fit.kept
+def _weighed_down(fit: Fit) -> Mask:
+    """Mark the rows that are far out in the columns, and have little say in a modal fit."""
+    far = fit.weights < 0.5
     if far.any():
         far &= (fit.prediction_variance() > _DECISIVE) | (fit.leverage_weights < 0.5)
+    return far
+
+
+def leverage_note(record: Record) -> Iterator[str]:
+    """Name the rows that a modal fit weighs down, if they would matter."""
+    far = _weighed_down(record.fit) & record.estimator.rejects
     if far.any() and not (found := _moves(record, far))[1].max() < _MATERIAL:
         yield (
             f"The fit gives little or no weight to {record.data.rows.listed(np.flatnonzero(far))}, "
             f"far out in the columns. With those rows in, {_changes(record, *found)}."
+        )
+
+
+def leverage_findings(record: Record) -> Iterator[ModalNLSWarning]:
+    """Refit a quantile regression without the far rows that a modal fit would resist."""
+    fit, start, estimator = record.fit, record.procedure.start, record.estimator
+    if not isinstance(estimator, CompositeQuantiles) or estimator.is_exact(fit):
+        return
+    columns = Covariates(fit.problem, start).in_model(fit.problem, fit.free)
+    if (near := central_rows(fit.problem.rows.columns()[:, columns], ORDINARY)).all():
+        return
+    modal = robust_fit(fit.problem.with_spread(None), start, fit.free, "constant")
+    if (near := near | modal.kept & ~_weighed_down(modal)).all():
+        return
+    other = estimator.retune(replace(fit, kept=near), start, modal.beta, fit.free, ROUGH)
+    other = estimator.polish(other)
+    reported, values = Reported.of(record), record.parameters.values(other.beta)
+    gaps = np.abs(values - reported.params)
+    errors = np.fmin(reported.errors, Reported.of(record.with_fit(other)).errors)
+    moves = np.nan_to_num(gaps / errors) * (gaps > _SHARE * np.abs(reported.params))
+    if other.solution.converged and (moves[~record.layout.intercepts] > _MATERIAL).any():
+        yield LeverageWarning(
+            f"The fit rests on {record.data.rows.listed(np.flatnonzero(~near), 4)}, far out in the "
+            f"columns. Without those rows, {_changes(record, values, moves)}. If they are "
+            "errors, use PenalizedModalNLS, which resists them."
         )
 
 

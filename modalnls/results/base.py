@@ -63,6 +63,13 @@ class Results(Fitted):
             self.trace.params[:, : len(self.names)], index=alphas, columns=self.names
         )
 
+    @property
+    def separated(self) -> Any:
+        """Over all the rows given, those left out because they are fitted exactly at infinity."""
+        data = self.record.data
+        mask = data.separated | np.zeros_like(data.rows.used)
+        return pd.Series(mask, data.rows.known_index) if data.rows.labelled else mask
+
     @cached_property
     def form_test(self) -> FormTest | None:
         """The RESET-type test in the summary; None where the data leave no room for it."""

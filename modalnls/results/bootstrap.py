@@ -85,6 +85,8 @@ def tabulate(
         message = f"{reps - len(done)} of {reps} bootstrap replicates failed, and are left out."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
     params, kept = (np.array(part) for part in zip(*done.values(), strict=True))
-    draws = pd.DataFrame(params, list(done), reported.names)
+    draws = pd.DataFrame(
+        np.where(reported.unidentified, np.nan, params), list(done), reported.names
+    )
     selections = pd.DataFrame(kept, list(done), selectable)
     return Bootstrap(draws, selections, reported.params, reps - len(done), unit, reported.labelled)

@@ -20,6 +20,7 @@ from modalnls.exceptions import ModalNLSWarning
 from modalnls.inference.clusters import whole_units
 from modalnls.postfit import arguments
 from modalnls.postfit.anderson_rubin import AndersonRubin, anderson_rubin, is_default
+from modalnls.postfit.dependence import covariance_type, read_clusters
 from modalnls.postfit.diagnosis import diagnose
 from modalnls.postfit.margins.table import marginal_effects
 from modalnls.postfit.record import Record
@@ -86,10 +87,9 @@ class Fitted(Estimates, ABC):
         )
         self.cov_type, self.converged = record.options.cov_type.name, bool(fit.solution.converged)
         self.nobs, self.typical_weight = len(fit.problem), record.typical_weight
-        self.df_resid, self.df_model = (
-            self.nobs - len(fit.free) - fit.problem.g.absorbed_df,
-            len(fit.free) - model.k_constant,
-        )
+        estimated = len(fit.free) + record.controls
+        self.df_resid = self.nobs - estimated - fit.problem.g.absorbed_df
+        self.df_model = estimated - model.k_constant
         with np.errstate(all="ignore"):
             self.fittedvalues = fit.fitted.copy()
             self.resid = record.data.y - self.fittedvalues
@@ -259,7 +259,7 @@ class Fitted(Estimates, ABC):
         self._require_data()
         if use_t is False:
             raise ValueError("use_t=False is not supported: every covariance uses t quantiles.")
-        kind = arguments.covariance_type(cov_type, cov_kwds, self.model.dataset.rows)
+        kind = covariance_type(cov_type, cov_kwds, self.record.data)
         return self.model.results(self.record.with_covariance(kind)).wrapped()
 
     def get_margeff(
@@ -321,7 +321,7 @@ class Fitted(Estimates, ABC):
         kind = (
             whole_units(record.fit.problem, record.options.cov_type)
             if groups is None
-            else arguments.read_clusters(groups, record.data.rows)
+            else read_clusters(groups, record.data.rows)
         )
         done = replicates(record, kind, reps, seed, n_jobs, progress)
         return tabulate(done, reps, self.reported, self._selectable, kind.resampled_unit)

@@ -115,9 +115,11 @@ def model_facts(
 def fit_facts(results: "Fitted") -> list[tuple[str, str]]:
     """The facts on the right: the rows and the errors."""
     outliers = int(results.outliers.sum())
+    separated = np.sum(results.record.data.separated)
     facts = [
         ("No. Observations:", str(results.nobs)),
         ("Rows dropped:", str(int((~results.model.dataset.rows.used).sum()))),
+        *[("Separated rows:", str(separated))] * bool(separated),
         ("Df Residuals:", str(results.df_resid)),
         ("Outliers:", f"{outliers} ({results.outlier_share:.1%})"),
         ("Scale:", number(results.scale)),
@@ -128,7 +130,9 @@ def fit_facts(results: "Fitted") -> list[tuple[str, str]]:
 
 def _coefficients(results: "Fitted", marks: dict[str, Mask], alpha: float) -> Table:
     exact = results.selected & results.exact
-    marks = {**marks, "not identified": results.reported.unidentified, "exact": exact}
+    infinite = np.array([name in results.record.data.infinite for name in results.names], bool)
+    lost = results.reported.unidentified & ~infinite
+    marks = {**marks, "separated": infinite, "not identified": lost, "exact": exact}
     marks["widened"] = results.reported.widened
     shown = np.flatnonzero(results.selected)
     names = [
@@ -139,7 +143,9 @@ def _coefficients(results: "Fitted", marks: dict[str, Mask], alpha: float) -> Ta
         [results.bse, results.tvalues, results.pvalues, results.conf_int(alpha)]
     )
     tests[marks["exact"]] = np.nan
-    return estimates_table(names, [results.params[shown], *tests[shown].T], alpha)
+    return estimates_table(
+        names, [np.where(infinite, np.nan, results.params)[shown], *tests[shown].T], alpha
+    )
 
 
 def _instrument_notes(results: "Results") -> Iterator[str]:

@@ -14,6 +14,7 @@ from modalnls.core.deviance import Deviance
 from modalnls.core.losses import Modal, Squared
 from modalnls.core.penalties import MCP, SCAD, AdaptiveLasso, Bridge, Lasso, Penalty
 from modalnls.core.spread import PowerSpread
+from modalnls.data.dataset import Separation
 from modalnls.data.formula.design import MAX_COLUMNS
 from modalnls.estimators.least_squares import LeastSquares
 from modalnls.estimators.modal.estimator import ModalRegression
@@ -22,10 +23,12 @@ from modalnls.estimators.procedure import Trace
 from modalnls.estimators.quantiles.estimator import CompositeQuantiles
 from modalnls.estimators.quasi_likelihood import QuasiLikelihood
 from modalnls.functions.splines import VaryingCoefficients
+from modalnls.inference.autocorrelation import Autocorrelated
 from modalnls.inference.clusters import Clusters
-from modalnls.inference.covariances import Autocorrelated, Classical, Heteroskedastic
+from modalnls.inference.covariances import Classical, Heteroskedastic
 from modalnls.inference.freedom import Freedom
 from modalnls.inference.sandwich import BlindSpots, Covariance
+from modalnls.inference.survey import Survey
 from modalnls.models.quantiles import MAX_QUANTILES
 from modalnls.postfit.anderson_rubin import AndersonRubin
 from modalnls.postfit.errors import ErrorLaw
@@ -84,7 +87,9 @@ PARTS = {
     "heteroskedastic": Part(Heteroskedastic, "order"),
     "classical": Part(Classical),
     "clusters": Part(Clusters, "codes use_correction order called", ndim=2),
-    "autocorrelation": Part(Autocorrelated, "maxlags rows use_correction order"),
+    "autocorrelation": Part(Autocorrelated, "maxlags periods units use_correction called"),
+    "survey": Part(Survey, "codes strata fractions", ndim=2),
+    "separation": Part(Separation, "rows kept infinite held move"),
     "path": Part(Trace, "alphas params criterion converged", ndim=2),
     "blind spots": Part(BlindSpots, "directions to_parameters", ndim=2),
     "covariance": Part(

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from modalnls import exceptions
+from modalnls._typing import Mask
 from modalnls.core.fit import Fit
 from modalnls.core.objective import Objective
 from modalnls.core.penalties import Penalty
@@ -24,15 +25,16 @@ from modalnls.estimators.modal.spread import COLUMNS, Spread
 from modalnls.estimators.procedure import Estimate, Options
 from modalnls.functions.absorbed import Absorbed
 from modalnls.inference.equations import Equations
+from modalnls.postfit.outliers import residual_outliers
 from modalnls.results.fitted import Fitted, ResultsWrapper
-from modalnls.storage import archive, version_1, version_2, version_3
+from modalnls.storage import archive, version_1, version_2, version_3, version_4
 from modalnls.storage.cost import refuse_costly
 from modalnls.storage.models import MODELS
 from modalnls.storage.parts import check, unpack
 from modalnls.storage.writing import FORMAT, VERSION
 
 #: For each earlier format, what restates its documents in the next.
-_UPGRADES = {1: version_1.upgrade, 2: version_2.upgrade, 3: version_3.upgrade}
+_UPGRADES = {1: version_1.upgrade, 2: version_2.upgrade, 3: version_3.upgrade, 4: version_4.upgrade}
 
 
 class _SavedRows(UserRows):
@@ -41,6 +43,10 @@ class _SavedRows(UserRows):
     @property
     def _alone(self) -> UserRows:
         return UserRows.every(self.labels, self.labelled)
+
+    @property
+    def known_index(self) -> pd.Index:
+        return self.index if self.used.all() else pd.RangeIndex(len(self.used))
 
     def describe(self, position: int) -> str:
         return UserRows.describe(self._alone if self.labels.is_unique else self, position)
@@ -86,6 +92,8 @@ def load(
         while document["version"] < VERSION:
             document = _UPGRADES[document["version"]](document)
         model = _build(document, g, jac, namespace or {}, trusted)
+        if found := unpack(document["data"]["separation"]):
+            model = model.separated(found)
         for kept in document["restrictions"]:
             check(np.ndim(kept) == 1 and len(kept) <= model.terms.size, "a restriction")
             model = model.restricted(kept)
@@ -118,6 +126,7 @@ def _build(
     data, (cls, family) = document["data"], MODELS[document["model"]["kind"]]
     described, used = family(document["model"]), data["used"]
     check(used.dtype == bool and used.ndim == 1, "the list of rows")
+    check(np.shape(data["separated"]) in ((), used.shape), "the list of rows")
     keywords = {"weights": data["weights"], **described.keywords(g, jac, "formula" in data)}
     labels = dict(data["absorbed"]["labels"]) if data["absorbed"] else {}
     check(all(column.shape == (used.sum(),) for column in labels.values()), "a factor")
@@ -149,7 +158,10 @@ def _build(
     if model.layout.names != (saved := described.names()):
         raise ValueError(f"The rebuilt model has the parameters {model.layout.names}, not {saved}.")
     model.dataset = replace(
-        model.dataset, weights_name=data["weights name"], sampling=data["sampling"]
+        model.dataset,
+        weights_name=data["weights name"],
+        sampling=data["sampling"],
+        separated=data["separated"],
     )
     if labels:
         absorbed = replace(model.dataset.absorbed, dropped=data["absorbed"]["dropped"])
@@ -176,11 +188,18 @@ def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None, narrowed
     )
     procedure, (added, dropped, controls) = model.procedure(options), map(tuple, saved["changes"])
     _check_covariance(saved, procedure.problem)
+    trace, selection = saved["path"] and partial(unpack, saved["path"]), None
+    if kind := unpack(saved["path's cov type"]):
+        _check_codes(kind, procedure.problem)
+        selection = replace(procedure, options=replace(options, cov_type=kind))
+        trace = selection.traced
+    _check_codes(options.cov_type, procedure.problem)
     estimate = Estimate(
         fit=_fit(procedure.problem, saved),
         shrunk=saved["shrunk"],
         alpha=saved["alpha"],
-        trace=saved["path"] and partial(unpack, saved["path"]),
+        trace=trace,
+        selection=selection,
         penalized=partial(np.asarray, saved["params penalized"]),
         added=added,
         dropped=dropped,
@@ -204,12 +223,31 @@ def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None, narrowed
         covariance = replace(covariance, freedom=freedom)
     record = model.record(procedure, estimate, covariance)
     errors, weight = unpack(saved["errors"]), saved["typical weight"]
-    record = replace(record, typical_weight=weight, known_errors=errors, controlled=controlled)
+    record = replace(
+        record,
+        typical_weight=weight,
+        known_errors=errors,
+        controlled=controlled,
+        controls=saved["controls"],
+        known_outliers=_outliers(saved["outliers"], controlled or estimate.fit, options),
+        symmetric_bands=saved["symmetric bands"],
+    )
     results: Fitted = model.narrowed(record) if narrowed else model.results(record)
     warned = [(name, text) for name, text in saved["warnings"] if name.endswith("Warning")]
     results.findings = [getattr(exceptions, name)(text) for name, text in warned]
     results.default_tests = {j: unpack(test) for j, test in saved["default tests"]}
     return results
+
+
+@np.errstate(all="ignore")
+def _outliers(saved: Any, fit: Fit, options: Options) -> Mask:
+    """Return the saved outliers. Before format 5 a file has none, but the name of its rule."""
+    if not isinstance(saved, str):
+        check(np.shape(saved) == fit.kept.shape, "outliers")
+        return np.asarray(saved, dtype=bool)
+    if saved == "format 1":
+        return version_1.least_squares_outliers(fit)
+    return residual_outliers(fit, options.estimator)
 
 
 def _fit(problem: Problem, saved: dict[str, Any]) -> Fit:
@@ -263,3 +301,11 @@ def _check_covariance(saved: dict[str, Any], problem: Problem) -> None:
     )
     check(np.ndim(covariance["dropped"]) == np.ndim(covariance["twins"]) == 1, "the covariance")
     check(size * width <= 2 * problem.rows.X.size + MAX_COLUMNS**2, "the covariance")
+
+
+def _check_codes(kind: Any, problem: Problem) -> None:
+    """Sums are taken by these numbers, so none may ask for a long array."""
+    for name in ("codes", "periods", "units", "maxlags"):
+        check(np.max(getattr(kind, name, 0)) < len(problem), "the covariance type")
+    strata = getattr(kind, "strata", [0])
+    check(np.max(strata) < len(strata), "the covariance type")

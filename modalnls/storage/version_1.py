@@ -3,8 +3,34 @@
 from typing import Any
 
 import numpy as np
+from scipy import optimize
 
+from modalnls._typing import Mask
+from modalnls.core.algebra import median
+from modalnls.core.fit import Fit
 from modalnls.data.formula.scope import UNTYPED
+from modalnls.estimators.scale import MAD_TO_SD
+
+
+def least_squares_outliers(fit: Fit) -> Mask:
+    """Format 1 took the M-scale of the residuals, with those past 4.2 scales faded out."""
+    rows, fitted = fit.problem.rows, len(fit.free)
+    sizes = np.abs(fit.residuals)
+    fades = len(sizes) - fitted >= 15
+
+    def excess(log_scale: float) -> float:
+        squares = np.minimum((sizes / np.exp(log_scale)) ** 2, 400.0)
+        shares = np.exp(-((squares / 4.2**2) ** 6) * fades)
+        half = max(shares.sum(), len(sizes) / 2) / 2 + min(fitted / 4, (len(sizes) - 1) / 2)
+        return float(half - shares @ np.exp(-1.5 * squares))
+
+    # The root is the one that is reached from the MAD.
+    here = np.log(max(MAD_TO_SD * median(sizes), rows.resolution))
+    step = 0.1 * np.sign(excess(here))
+    while excess(here + step) * step > 0 and here > np.log(rows.resolution):
+        here += step
+    root = optimize.brentq(excess, here, here + step) if excess(here + step) * step < 0 else here
+    return np.asarray(np.abs(fit.residuals) > 3.5 * max(np.exp(root), rows.resolution))
 
 
 def upgrade(document: dict[str, Any]) -> dict[str, Any]:
@@ -58,4 +84,6 @@ def upgrade(document: dict[str, Any]) -> dict[str, Any]:
         "untested": [],
         "typical weight": 1.0,
     }
+    if fit["loss"]["kind"] == "squared loss":
+        fit["outliers"] = "format 1"
     return {**document, "version": 2, "data": data, "fit": fit}

@@ -16,7 +16,7 @@ from modalnls.storage import archive
 from modalnls.storage.models import MODELS
 from modalnls.storage.parts import is_part, pack
 
-FORMAT, VERSION = "modalnls results", 4
+FORMAT, VERSION = "modalnls results", 5
 
 
 def save(results: Fitted, path: str | PathLike[str]) -> None:
@@ -25,8 +25,10 @@ def save(results: Fitted, path: str | PathLike[str]) -> None:
     while model.unrestricted is not None:
         restrictions.insert(0, model.g.kept)
         model = model.unrestricted
+    model, separation = getattr(model, "separation", None) or (model, None)
     kind = next(kind for kind, (cls, _) in MODELS.items() if isinstance(model, cls))
-    document = {"format": FORMAT, "version": VERSION, "data": _data(model)}
+    document: dict[str, Any] = {"format": FORMAT, "version": VERSION, "data": _data(model)}
+    document["data"]["separation"] = pack(separation)
     document["model"] = {"kind": kind, **MODELS[kind][1].describe(model)}
     # A refit is stored with its dropped parameters, and narrowed again as it is read.
     narrowed = results.record.whole is not None
@@ -38,6 +40,7 @@ def _data(model: DataModel) -> dict[str, Any]:
     data, encoder = model.dataset, model.dataset.encoder
     record = {"index": data.rows.labels, "used": data.rows.used, "labelled": data.rows.labelled}
     record |= {
+        "separated": data.separated,
         "weights": data.weights,
         "weights name": data.weights_name,
         "sampling": data.sampling,
@@ -102,7 +105,16 @@ def _solution(fit: Fit) -> dict[str, Any]:
 def _fit(results: Fitted) -> dict[str, Any]:
     record = results.record.whole or results.record
     estimate, options = record.estimate, record.options
+    # The path costs several fits. Unless it is at hand, it is traced when it is first asked for.
+    source = (estimate.selection or record.procedure).options
+    traced = "trace" in vars(results) or not (
+        estimate.selection and is_part(source.penalty) and is_part(source.cov_type)
+    )
     return _solution(record.fit) | {
+        "controls": record.controls,
+        "outliers": record.outliers,
+        "symmetric bands": record.symmetric_bands,
+        "path's cov type": pack(source.cov_type if results.was_penalized and not traced else None),
         "fitted with controls": record.controlled and record.controlled.fitted,
         "default tests": [[j, pack(test)] for j, test in results.default_tests.items()],
         "given knots": options.knots,
@@ -115,7 +127,7 @@ def _fit(results: Fitted) -> dict[str, Any]:
         "alpha": estimate.alpha,
         "changes": [estimate.added, estimate.dropped, estimate.controls],
         "untested": estimate.untested,
-        "path": pack(results.trace if results.was_penalized else None),
+        "path": pack(results.trace if results.was_penalized and traced else None),
         "method": pack(options.estimator),
         "penalty": pack(options.penalty),
         "given alpha": options.alpha,

@@ -16,7 +16,7 @@ from modalnls.data.formula.design import Design
 from modalnls.data.formula.factor import Factor, Value
 from modalnls.data.formula.scope import Scope
 from modalnls.data.formula.syntax import normalize, rename
-from modalnls.data.tables import as_pandas, as_table, detached, one_thread_at_a_time, select_rows
+from modalnls.data.tables import as_pandas, as_table, detached, one_thread_at_a_time
 from modalnls.exceptions import FormulaError, listing, unknown
 from modalnls.functions.base import Parameter
 from modalnls.functions.expression import Block, Expression, Program
@@ -150,15 +150,14 @@ def _within(prefix: str, name: str) -> str:
     return f"{prefix}[{name}]" if prefix else name
 
 
-def as_frame(data: Any, subset: Any) -> pd.DataFrame:
-    """Return the formula's rows, detached from later changes to the user's table."""
+def as_frame(data: Any) -> pd.DataFrame:
+    """Return the formula's table, detached from later changes to the user's."""
     data = as_pandas(data)
     if isinstance(data, np.ndarray) and data.dtype.names:
         data = pd.DataFrame(data)
     if not isinstance(data, pd.DataFrame | dict):
         raise TypeError(f"data must be a table or a dict of columns, not {type(data).__name__}.")
-    table = as_table(data, "data")
-    return detached(table if subset is None else select_rows(table, subset))
+    return detached(as_table(data, "data"))
 
 
 def read_formula(

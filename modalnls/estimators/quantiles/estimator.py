@@ -8,17 +8,21 @@ from scipy import optimize, special
 
 from modalnls._typing import Floats, Indices
 from modalnls.core.check_loss import CompositeLoss
+from modalnls.core.dummies import reciprocal
 from modalnls.core.fit import Fit
 from modalnls.core.mstep import Shrinkage
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.rows import representative
 from modalnls.core.solver import Solution, is_on_plateau, solve
-from modalnls.estimators.base import REJECTED, ROUGH, Estimator, Start
+from modalnls.estimators.base import ROUGH, Estimator, Start
 from modalnls.estimators.descent import search_rows
-from modalnls.estimators.modal.estimator import ModalRegression
+from modalnls.estimators.modal.covariates import Covariates
+from modalnls.estimators.modal.system import first_fit, solve_system
 from modalnls.estimators.quantiles.vertex import CheckProblem
 from modalnls.estimators.scale import HUGE, efficient_scale
+from modalnls.estimators.start import absolute_start, least_absolute
+from modalnls.inference.equations import Equations
 
 # Silverman's rule, 0.9 n**(-1/5) standard deviations, as the scale of a logistic kernel.
 _SMOOTHING = 0.5
@@ -81,14 +85,32 @@ class CompositeQuantiles(Estimator):
         return "Composite quantile" if self.quantiles[1:] else f"Quantile {self.quantiles[0]:g}"
 
     def pilot(self, problem: Problem, start: Start, free: Indices, tolerance: float) -> Fit:
-        # The check loss resists outliers in y alone, so the modal fit says which rows take part.
-        modal = ModalRegression(spread_rule="constant").pilot(problem, start, free, ROUGH)
-        kept = modal.kept & ((modal.weights > REJECTED) | (modal.leverage_weights == 1))
-        # Where the weights are no precisions, v undoes them, and they count the rows.
-        spread = problem.rows.root_weights / modal.problem.precision
-        problem = problem.with_spread(spread, spread**2 / np.mean(spread**2))
-        return self.retune(
-            replace(modal, problem=problem, kept=kept), start, modal.beta, free, tolerance
+        beta = start.exact
+        if beta is None:
+            beta = absolute_start(problem.thinned(search_rows(len(free))), start, free).beta
+        solution = least_absolute(problem, beta, free[:0])
+        fit = first_fit(solution, free, Covariates(problem, start), "constant")
+        roots = problem.rows.root_weights
+        if np.ptp(roots):
+            # A row's loss counts by its weight, as in rq. Its quantiles' distances follow the
+            # weight as far as the residuals' sizes do.
+            fit = solve_system(fit, ROUGH)
+            problem = problem.with_spread(fit.problem.spread)
+            problem = problem.weighted(roots**2 / problem.precision / np.mean(roots))
+        return self.retune(replace(fit, problem=problem), start, beta, free, tolerance)
+
+    def with_tuning(self, fit: Fit, equations: Equations) -> Equations:
+        """Profile the offsets out. Under uneven spread their noise moves the slopes."""
+        loss, weights = composite_loss(fit), fit.problem.loss_weights
+        counts = fit.kept * (1.0 if weights is None else weights)
+        scores, slopes = (part * counts[:, None] for part in loss.by_level(fit.residuals))
+        # The inverse of the offsets' bread, along the moves that keep their centre.
+        inverse = np.diag(reciprocal(slopes.sum(axis=0)))
+        tie = inverse @ loss.shares
+        cross = slopes.T @ equations.basis
+        moves = (inverse - np.outer(tie, tie) / (tie @ loss.shares + 1e-300)) @ cross
+        return replace(
+            equations, passed_on=-scores @ moves, ridge=equations.ridge - cross.T @ moves
         )
 
     def facts(self, fit: Fit) -> list[tuple[str, float | str]]:

@@ -54,7 +54,6 @@ class Effects:
         self.record, data = record, record.data
         self.data = data
         self.g, self.beta, self.method = record.fit.problem.g, record.fit.beta, method
-        self.uncertain = record.covariance.uncertain
         self.notes: list[str] = []
         table = data.variables[used].reset_index(drop=True)
         self.factors = data.encoder.factors(table)
@@ -148,11 +147,16 @@ class Effects:
             return self._changes(name, levels, [f"{name}[T.{level}]" for level in levels[1:]])
         if dummy and name in self.numbers and set(np.unique(self.numbers[name])) == {0, 1}:
             return self._changes(name, [0, 1], [name])
+        if not set(self.data.infinite).isdisjoint(
+            self.data.columns[j] for j in self._parts[name][1]
+        ):
+            self.notes.append(f"{name} is left out: under separation its slope has no estimate.")
+            return {}
         values = self.numbers[name] if name in self.numbers else self.observed.table[name]
         if values.min() == values.max():
             return {}
         if name in self._idle:
-            return {name: np.zeros(1 + len(self.uncertain))}
+            return {name: np.zeros(self.response.size)}
         return self._ranges(name, held) if stepped else self._slope_and_steps(name, held)
 
     def _fit_and_columns(self, name: str, rows: Indices, values: Any) -> Floats:
@@ -197,7 +201,7 @@ class Effects:
             return self._irregular_steps(name, held or name not in self.numbers)
         members = [np.flatnonzero(labels == label) for label in range(labels.max() + 1)]
         if len(members) == 1:
-            return {name: np.zeros(1 + len(self.uncertain))}
+            return {name: np.zeros(self.response.size)}
         base, *ranges = (_describe(distinct, positions) for positions in members)
         self.notes.append(f"{name} enters through steps; the reference is [{base}].")
         values = [distinct[positions[0]] for positions in members]

@@ -10,6 +10,7 @@ import pandas as pd
 
 from modalnls._typing import Floats, Indices
 from modalnls.data.dataset import Dataset, Encoder
+from modalnls.functions.absorbed import Absorbed
 from modalnls.postfit.margins import differences
 from modalnls.postfit.record import Record
 
@@ -82,12 +83,17 @@ class Placed:
 
 
 class Response:
-    """g, or its logarithm, on the placed rows. An effect is a value, then its gradient."""
+    """g, or its logarithm, on the placed rows.
+
+    An effect is a value, then its gradient by the parameters and by any absorbed levels' effects.
+    """
 
     def __init__(self, record: Record, placed: Placed, logs: bool) -> None:
         self.g, self.beta = record.fit.problem.g, record.fit.beta
         self.uncertain, self.placed, self.logs = record.covariance.uncertain, placed, logs
         self.rows = np.arange(len(placed.X))
+        #: The length of an effect.
+        self.size = 1 + len(self.uncertain)
         value = self.g.value(placed.X, self.beta)
         self.fitted = np.log(np.abs(value)) if logs else value
 
@@ -133,7 +139,12 @@ class _IndexResponse(Response):
         self.link, index = parts
         self.index, _, self.matrix = index.factored(placed.X, self.beta, self.uncertain)
         names = record.data.columns
-        columns = np.array([parameter.column for parameter in self.g.parameters(names)])
+        columns = np.array([parameter.column for parameter in self.g.parameters(names)], int)
+        self.places = None
+        if isinstance(self.g, Absorbed) and (logs or not self.g.additive):
+            # A pooled row has the average of the fitted rows' effects.
+            self.places = self.g.places(record.fit.problem.rows.X if placed.pooled else placed.X)
+            self.size += sum(self.g.sizes)
         self.coefficients, self.position = np.zeros(len(names)), np.full(len(names), -1)
         self.coefficients[columns] = self.beta
         self.position[columns[self.uncertain]] = np.arange(len(self.uncertain))
@@ -171,7 +182,11 @@ class _IndexResponse(Response):
         gradient = factors @ self.matrix if factors.any() else np.zeros(len(self.uncertain))
         position = self.position[self.placed.parts[name][1]]
         gradient[position[position >= 0]] += own[position >= 0]
-        return gradient
+        if self.places is None:
+            return gradient
+        by_row = np.broadcast_to(factors * len(factors) / self.places.shape[1], self.places.shape)
+        levels = np.bincount(self.places.ravel(), by_row.ravel(), self.size - 1 - len(gradient))
+        return np.append(gradient, levels)
 
     def mean(self, name: str, changes: Floats) -> Floats:
         means, factors = self.placed.shares @ changes, self.placed.shares * changes[:, 1]
@@ -185,5 +200,7 @@ class _IndexResponse(Response):
             value, factor = self._linked(rest + columns @ slopes)
             factors = shares * factor
             moved = factors @ columns if len(columns) > 1 else factors.sum() * columns[0]
-            found.append([shares @ value, *self._gradient(name, factors, moved - factors @ own)])
+            found.append(
+                np.append(shares @ value, self._gradient(name, factors, moved - factors @ own))
+            )
         return np.array(found)

@@ -6,7 +6,11 @@ from typing import Any
 import numpy as np
 
 from modalnls._typing import Floats, Mask
+from modalnls.core.algebra import solve_gram
 from modalnls.exceptions import unknown
+from modalnls.inference.covariances import Heteroskedastic
+from modalnls.inference.equations import Equations
+from modalnls.inference.sandwich import inverse_bread
 from modalnls.postfit.margins.effects import Effects
 from modalnls.postfit.record import Record
 
@@ -32,9 +36,11 @@ def marginal_effects(
     if not np.isfinite(table).all():
         name = list(effects)[int(np.isfinite(table).all(axis=1).argmin())]
         raise ValueError(f"The effect of {name!r} by method={method!r} is not finite in some rows.")
-    variance, gradients = covariance.of(table[:, 1:])
+    gradients, by_level = np.hsplit(table[:, 1:], [len(covariance.uncertain)])
+    shift, rest = _through_effects(record, by_level.T) if by_level.size else (0.0, 0.0)
+    variance, gradients = covariance.of(gradients + shift)
     # Like a dropped coefficient, a dropped variable has no error.
-    matrix = variance.matrix(variance.shares * gradients.any(axis=1))
+    matrix = variance.matrix(variance.shares * gradients.any(axis=1)) + rest
     notes = [f"Marginal effects ({METHODS[method]}) on {record.data.response}, {PLACES[at]}."]
     notes += margins.notes
     if atexog:
@@ -45,6 +51,28 @@ def marginal_effects(
         matrix[unseen] = matrix[:, unseen] = np.nan
         notes.append("An effect that rests on a single cluster or row has no standard error.")
     return list(effects), table[:, 0], matrix, notes, covariance.freedom.single(gradients)
+
+
+def _through_effects(record: Record, by_level: Floats) -> tuple[Floats, Floats]:
+    """Return the noise that absorbed effects give functions with these gradients by level.
+
+    The part that goes with the slopes' noise is added to their gradients. The rest is a covariance,
+    which takes the rows as independent: within a unit, a shared error is a part of its effect.
+    """
+    covariance = record.covariance
+    equations = Equations.of(record.fit, covariance.estimated)
+    assert equations.absorption is not None
+    psi = Heteroskedastic(2).corrected(equations).psi
+    if not record.options.cov_type.robust:
+        psi = np.sqrt(equations.weight * (equations.psi @ equations.psi) / equations.classical_df)
+    noise = equations.absorption.moves(by_level) * psi[:, None]
+    scores = equations.basis - equations.taken
+    scores = scores * psi[:, None] @ (equations.to_parameters @ inverse_bread(equations)).T
+    shift = np.zeros((by_level.shape[1], len(covariance.uncertain)))
+    slopes = solve_gram(scores.T @ scores, scores.T @ noise)
+    shift[:, np.searchsorted(covariance.uncertain, covariance.estimated)] = slopes.T
+    noise -= scores @ slopes
+    return shift, noise.T @ noise
 
 
 def _bad_leverage(record: Record) -> Mask:

@@ -1,0 +1,69 @@
+"""Finding a model's separated rows, and the parameters that run off to fit them."""
+
+from typing import Any
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.deviance import Deviance
+from modalnls.core.dummies import Dummies
+from modalnls.data.dataset import Dataset, Separation
+from modalnls.estimators.separation import Regressors, separate
+from modalnls.exceptions import IdentificationError, listing
+from modalnls.functions.base import MeanFunction
+
+# With its index this far out, a logit is at its limit to the last digit.
+_FAR = 40.0
+
+
+def find_separation(
+    g: MeanFunction, data: Dataset, beta: Floats, free: Indices, loss: Deviance, names: list[str]
+) -> Separation | None:
+    """Search along the parameters at `free`. A g with no linear index is linearized at `beta`."""
+    X, y, factors = data.encode(None)[0], data.y, data.absorbed
+    if parts := g.split():
+        signs, columns = parts[0].infinite_at(y), parts[1].factored(X, beta, free)[2]
+    else:
+        signs = (y == loss.limits[1]) * 1.0 - (y == 0)
+        fitted, jacobian = g.linearize(X, beta, free)
+        columns = jacobian / np.minimum(loss.variance(fitted), np.abs(fitted))[:, None]
+    if not np.isfinite(columns).all():
+        return None
+    regressors = Regressors(columns, Dummies(factors.places, factors.sizes) if factors else None)
+    rows, slopes = separate(regressors, signs)
+    move = np.zeros(len(beta))
+    move[free] = _FAR * slopes
+    if not rows.any():
+        return None
+    if not (parts or np.allclose(g.value(X, beta + move), np.where(rows, y, fitted), 1e-6, 1e-6)):
+        return None
+    if rows.all():
+        causes: list[Any] = [names[j] for j in free] + list(factors.levels if factors else ())
+        raise IdentificationError(
+            f"Separation: {listing(causes)} can fit every row of {data.response} exactly by going "
+            "to infinity, so nothing has a finite estimate. Remove terms, or use the lasso with a "
+            "numeric alpha."
+        )
+    kept = ~rows
+    if factors and len(beta):
+        single = factors.subset(kept).uninformative(y[kept], False)["singletons"]
+        kept[kept] = ~single | single.all()
+    infinite, spare = regressors.undetermined(kept)
+    move[free[~infinite]] = 0.0
+    return Separation(rows, kept, free[infinite], free[spare], move)
+
+
+def describe_separation(data: Dataset, rows: Mask, infinite: tuple[str, ...]) -> str:
+    """Name these rows, the parameters that run off, and the levels that have no other rows."""
+    text = (
+        f"Separation: {listing(infinite, 20) or 'the absorbed effects'} can fit "
+        f"{data.rows.listed(np.flatnonzero(rows), 4)} exactly only by going to infinity, so there "
+        "is no finite estimate or standard error. These rows are left out; see separated."
+    )
+    if factors := data.absorbed:
+        levels = [f"{name} = {level}" for name, own in factors.levels.items() for level in own]
+        places, y = factors.places.ravel(), np.tile(data.y, len(factors.places))
+        constant = np.flatnonzero(np.bincount(places, y != 0) * np.bincount(places, y != 1) == 0)
+        if gone := [levels[j] for j in np.setdiff1d(constant, factors.places[:, ~rows])]:
+            text += f" The response is always 0, or always 1, where {listing(gone)}."
+    return text

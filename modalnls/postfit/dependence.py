@@ -1,0 +1,221 @@
+"""Reading `cov_type` and `cov_kwds`: the clusters, the order in time, or a survey's design."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from modalnls._typing import Floats, Indices
+from modalnls.data.columns import as_labels, as_numbers, holds_times, is_missing
+from modalnls.data.dataset import Dataset, UserRows
+from modalnls.data.tables import as_table
+from modalnls.exceptions import listing, unknown
+from modalnls.inference.autocorrelation import Autocorrelated
+from modalnls.inference.clusters import Clusters
+from modalnls.inference.covariances import Classical, CovarianceType, Heteroskedastic
+from modalnls.inference.survey import Survey
+from modalnls.postfit.arguments import choice, count, flag
+
+#: The keywords of each covariance type.
+KEYWORDS = {
+    **dict.fromkeys(["HC0", "HC1", "HC2", "HC3", "nonrobust"], ()),
+    "cluster": ("groups", "use_correction"),
+    **dict.fromkeys(["CR1", "CR2", "CR3"], ("groups",)),
+    "HAC": ("maxlags", "use_correction"),
+    "hac-panel": ("groups", "time", "maxlags", "use_correction"),
+    "hac-groupsum": ("time", "maxlags", "use_correction"),
+    "survey": ("strata", "groups", "fpc"),
+}
+# What statsmodels does if `use_correction` is not given.
+_CORRECTIONS = {"hac-panel": "hac", "hac-groupsum": "cluster"}
+_TIME_NAME = re.compile(r"date|time|period|wave|year|season|quarter|month|week|day|hour|^(t|yr)$")
+_PANEL = 'cov_type="hac-panel" with cov_kwds={"groups": ..., "time": ...}'
+
+
+def covariance_type(cov_type: Any, cov_kwds: Any, data: Dataset) -> CovarianceType:
+    """Check the arguments, and number the rows as the covariance needs them."""
+    if isinstance(cov_type, CovarianceType) and not cov_kwds:
+        return cov_type
+    name = choice(cov_type, "cov_type", list(KEYWORDS))
+    if not isinstance(cov_kwds, Mapping | None):
+        raise TypeError(f"cov_kwds must be a dict, not {type(cov_kwds).__name__}.")
+    for key in cov_kwds or {}:
+        if not KEYWORDS[name]:
+            raise ValueError(f"cov_type={name!r} takes no cov_kwds, but got {key!r}.")
+        if key not in KEYWORDS[name]:
+            raise ValueError(unknown(f"keyword for cov_type={name!r}:", key, KEYWORDS[name]))
+    given = {key: value for key, value in (cov_kwds or {}).items() if value is not None}
+    if not KEYWORDS[name]:
+        return Classical() if name == "nonrobust" else Heteroskedastic(int(name[-1]))
+    if name == "survey":
+        return _survey(given, data.rows)
+    if "maxlags" in KEYWORDS[name]:
+        return _autocorrelated(name, given, data)
+    if "groups" not in given:
+        raise ValueError(f'cov_type="{name}" needs cov_kwds={{"groups": ...}}.')
+    return replace(
+        read_clusters(given["groups"], data.rows),
+        use_correction=flag(given.get("use_correction", True), "use_correction"),
+        order=2 - ("use_correction" in given) if name == "cluster" else int(name[-1]),
+        called=name,
+    )
+
+
+def read_clusters(groups: Any, rows: UserRows) -> Clusters:
+    """Number the clusters of one or two groupings, for the rows in use."""
+    if isinstance(groups, list | tuple) and len(groups) <= 2 < len(rows.labels):
+        parts = list(groups)
+    elif isinstance(groups, str | pd.Series):
+        parts = [groups]
+    else:
+        table = as_table(groups, "groups")
+        parts = [table.iloc[:, j] for j in range(table.shape[1])]
+        if not isinstance(groups, pd.DataFrame):
+            parts = [part.to_numpy() for part in parts]
+    if len(parts) not in (1, 2):
+        raise ValueError(f"groups must hold one or two groupings, not {len(parts)}.")
+    columns = [_complete(rows.align(part, "groups"), rows) for part in parts]
+    codes, labels = zip(*map(pd.factorize, columns), strict=True)
+    for column, distinct in zip(columns, labels, strict=True):
+        distinct.name = column.name
+        if len(distinct) == 1:
+            raise ValueError(f"{column.name!r} has one cluster; at least two are needed.")
+    return Clusters(codes, labels=labels)
+
+
+def _complete(labels: pd.Series, rows: UserRows) -> pd.Series:
+    """Refuse missing labels and, as for a factor, those that differ only in spaces."""
+    if (gaps := is_missing(labels)).any():
+        where = rows.describe(int(gaps.argmax()))
+        raise ValueError(f"The label in {labels.name!r} is missing in {where}.")
+    as_labels(labels.drop_duplicates())
+    return labels
+
+
+def _numbered(columns: list[pd.Series], n: int) -> Indices:
+    """Number the columns' combinations in their sorted order; all are 0 if there is no column."""
+    codes = np.zeros(n, dtype=int)
+    for column in columns:
+        codes = pd.factorize(codes * n + pd.factorize(column, sort=True)[0], sort=True)[0]
+    return codes
+
+
+def _split(columns: list[pd.Series]) -> tuple[list[pd.Series], list[pd.Series]]:
+    """Tell the columns of units from those of times, by their type or their name."""
+    units: list[pd.Series] = []
+    times: list[pd.Series] = []
+    for column in columns:
+        is_time = holds_times(column) or _TIME_NAME.search(str(column.name).lower())
+        (times if is_time else units).append(column)
+    return units, times
+
+
+def _panel(name: str, given: dict[str, Any], data: Dataset) -> tuple[list[Any], list[Any]]:
+    """Find the units and the times: as given, in the index, or among the absorbed factors."""
+    rows, n = data.rows, len(data.y)
+    levels = [pd.Series(rows.labels.get_level_values(j)) for j in range(rows.labels.nlevels)]
+    units, times = _split(levels)
+    if "time" in given:
+        times = [rows.align(given["time"], "time")]
+        units = [unit for unit in units if not np.array_equal(unit, times[0])]
+    if "groups" in given or name == "hac-groupsum":
+        return [rows.align(given["groups"], "groups")] if "groups" in given else [], times
+    if len(levels) > 1 and not times:
+        raise ValueError(
+            f"HAC cannot tell which of the index's levels ({listing(rows.labels.names)}) is the "
+            f"time. For a panel use {_PANEL}, and for one series call reset_index()."
+        )
+    if len(levels) > 1 or (codes := _numbered(times, n)).max() == n - 1:
+        return units * (len(levels) > 1), times
+    if "time" in given:
+        # As in statsmodels, a unit begins where time goes back, unless that makes too many.
+        runs = np.cumsum(np.diff(codes, prepend=0) < 0)
+        return [pd.Series(runs * (runs[-1] < np.bincount(codes).max()))], times
+    units, absorbed = _split(list(data.absorbed.labels.columns.values()) if data.absorbed else [])
+    return units[:1], times or absorbed * bool(units)
+
+
+def _autocorrelated(name: str, given: dict[str, Any], data: Dataset) -> Autocorrelated:
+    rows, n = data.rows, len(data.y)
+    units, times = ([_complete(c, rows) for c in part] for part in _panel(name, given, data))
+    if text := [time.name for time in times if pd.api.types.infer_dtype(time) == "string"]:
+        raise ValueError(
+            f"{text[0]!r} is text, which has no order in time. Convert it to dates or numbers."
+        )
+    if not (times or units or name == "HAC"):
+        raise ValueError(f'cov_type="{name}" needs the {KEYWORDS[name][0]} in cov_kwds.')
+    periods = _numbered([*units, *(times or [pd.Series(range(n))])], n)
+    if name != "hac-groupsum" and (repeated := pd.Index(periods).duplicated()).any():
+        raise ValueError(
+            f"HAC needs one row for each time in a unit, but {rows.describe(repeated.argmax())} "
+            f"repeats {listing(time[repeated].iloc[0] for time in times)}. For a panel use "
+            f"{_PANEL}; for the rows as they stand, call reset_index()."
+        )
+    owners = _numbered(units, n)[np.unique(periods, return_index=True)[1]]
+    longest = int(np.bincount(owners).max())
+    lags = min(int(4 * (len(owners) / 100) ** (2 / 9)), longest - 1)
+    if (lags := count(given.get("maxlags", lags), "maxlags", 0)) >= longest or len(owners) < 2:
+        raise ValueError(f"maxlags is {lags}, but no series has more than {longest} periods.")
+    correction = given.get("use_correction", _CORRECTIONS.get(name))
+    if isinstance(correction, str):
+        correction = choice(correction, "use_correction", ["hac", "cluster"])
+    elif correction is not None:
+        correction = flag(correction, "use_correction")
+    return Autocorrelated(lags, periods, owners, correction, name)
+
+
+def _survey(given: dict[str, Any], rows: UserRows) -> Survey:
+    """Count the units in all the rows given: those that the fit leaves out were drawn too."""
+    if not given:
+        raise ValueError('cov_type="survey" needs cov_kwds={"strata": ...}.')
+    used = {key: _complete(rows.align(value, key), rows) for key, value in given.items()}
+    drawn = used
+    for wider in filter(None, (replace(rows, used=np.ones_like(rows.used)), rows.superset)):
+        with suppress(ValueError):
+            drawn = {key: wider.align(value, key) for key, value in given.items()}
+    n = len(rows.labels)
+    design = pd.concat([_design(used), _design(drawn).dropna()], ignore_index=True)
+    strata, names = pd.factorize(design["strata"])
+    if "groups" in given:
+        units = pd.factorize(_numbered([pd.Series(strata), design["groups"]], len(design)))[0]
+        strata = strata[np.unique(units, return_index=True)[1]]
+    else:
+        units = np.arange(n)
+        absent = np.bincount(strata[n:], minlength=len(names))
+        absent -= np.bincount(strata[:n], minlength=len(names))
+        strata = np.r_[strata[:n], np.repeat(np.arange(len(names)), absent)]
+    sizes = np.bincount(strata)
+    fractions = np.zeros(len(names))
+    if "fpc" in given:
+        fractions = _fractions(as_numbers(used["fpc"]), strata[units[:n]], sizes, names)
+    lone = np.intersect1d(np.flatnonzero((sizes == 1) & (fractions < 1)), strata[units[:n]])
+    if len(lone):
+        raise ValueError(
+            f"Stratum {listing(names[lone])} has one sampling unit, which gives no variance. Merge "
+            "it with a like stratum, or if the unit was certain to be drawn, give it an fpc of 1."
+        )
+    return Survey((units[:n],), strata=strata, fractions=fractions)
+
+
+def _design(columns: dict[str, pd.Series]) -> pd.DataFrame:
+    return pd.DataFrame({"strata": 1} | {key: column.array for key, column in columns.items()})
+
+
+def _fractions(fpc: Floats, strata: Indices, sizes: Indices, names: pd.Index) -> Floats:
+    """Read each stratum's number of units in the population or, if none is above 1, its share."""
+    values = np.full(len(sizes), np.inf if fpc.max() > 1 else 0.0)
+    values[strata] = fpc
+    fractions = sizes / values if fpc.max() > 1 else values
+    bad = (values[strata] != fpc) | ~((fractions >= 0) & (fractions <= 1))[strata]
+    if bad.any():
+        stratum = strata[bad.argmax()]
+        raise ValueError(
+            "fpc must be one value for each stratum: its number of units in the population, or in "
+            f"every stratum the share that was drawn. Stratum {names[stratum]} has "
+            f"{sizes[stratum]} units drawn, and fpc {listing(np.unique(fpc[strata == stratum]))}."
+        )
+    return fractions
