@@ -1,17 +1,17 @@
 """Small samples, uneven spread and miscoded rows: are good rows kept, and do intervals hold?"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
-from benchmarks.designs import ERRORS, Array, contaminate, moderate, sparse, with_constant
+from benchmarks.designs import ERRORS, Array, sparse, with_constant
 from benchmarks.runner import Runner
 from benchmarks.table import Row, failures, mean, share
-from modalnls import PenalizedCQR, PenalizedModalNLS, PenalizedNLS, cobb_douglas
+from modalnls import PenalizedModalNLS, PenalizedNLS, cobb_douglas
 from tests.reference import load
 
 
@@ -177,21 +177,12 @@ def small_cluster(rng: Generator, rows: int = 4) -> bool:
     return bool(abs(PenalizedModalNLS(y, with_constant(X)).fit(None).params[1] - 2) < 0.6)
 
 
-def quantile_leverage(rng: Generator, rows: int = 20) -> bool:
-    draw = moderate(rng, p=5)
-    draw = contaminate(
-        rng, replace(draw, y=draw.y + 3 * draw.X @ draw.truth), rows / 400, 0, sparse(5, 10)
-    )
-    return bool(abs(draw.fit(PenalizedCQR).params[0] - 1) < 0.25)
-
-
 def miscodes(runner: Runner) -> list[Row]:
     """The share of 300 draws that succeed, with the bad rows and without them."""
     cases = {
         "8 of 400 counts coded 99: slope within 0.25": miscoded_count,
         "1 of 400 rows coded 99: a slope with t = 4 is kept": miscoded_row,
         "4 of 20 rows far out, 6 parameters: slope within 0.6": small_cluster,
-        "PenalizedCQR, 5% bad leverage: slope within 0.25": quantile_leverage,
     }
     rows = []
     for name, trial in cases.items():

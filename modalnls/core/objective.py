@@ -161,6 +161,9 @@ class Objective:
             total = np.inf
         fitted = values[0] if len(values) == 1 else np.concatenate(values)
         variance = squares / (mass or 1.0)
+        if self.loss.has_variance:
+            # One count whose mean is near 0 can make Pearson's dispersion huge, but not this one.
+            variance = min(variance, 2 * abs(total) / len(problem))
         return Expansion(beta, fitted, total, score, gram, variance, magnitude, newton, information)
 
 

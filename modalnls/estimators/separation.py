@@ -13,7 +13,7 @@ The residuals are orthogonal to every z, so no row with a residual is separated,
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, optimize
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.algebra import RANK_TOLERANCE, factorize
@@ -23,7 +23,7 @@ from modalnls.core.dummies import Dummies, Projection
 _STIFFNESS = 1e4
 # A residual or a step below this is rounding.
 _ROUNDING = 1e-8
-_MOST_STEPS = 100
+_MOST_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class Regressors:
     def undetermined(self, rows: Mask) -> tuple[Mask, Indices]:
         """Mark the columns that these rows cannot tell apart, and list the spare ones of them."""
         weights = rows.astype(float)
-        _, back, collinear = self._factorized(self._within(self.X, weights), weights)
-        unit = np.vstack([back, np.zeros(len(collinear))]) / (np.linalg.norm(back, axis=0) + 1e-300)
-        order = linalg.qr(unit, pivoting=True)[2] if len(collinear) else []
-        return collinear, np.sort(order[len(back) :]).astype(int)
+        out, back, collinear = self._factorized(self._within(self.X, weights), weights)
+        sizes = np.where(out.any(axis=1), np.linalg.norm(back, axis=0), np.inf)
+        order = linalg.qr(back / sizes, pivoting=True)[2] if back.size else np.arange(len(sizes))
+        return collinear, np.sort(order[len(back) :])
 
 
 def separate(regressors: Regressors, signs: Floats) -> tuple[Mask, Floats]:
-    """Mark the separated rows. Second come the slopes of a z with s z of about 1 or more in them."""
+    """Mark the separated rows. Second come the slopes of a z with s z of 1 or more in them."""
     signs = signs.copy()
     while signs.any():
         slopes, z = _minimise(regressors, signs)
@@ -76,22 +76,22 @@ def separate(regressors: Regressors, signs: Floats) -> tuple[Mask, Floats]:
 
 
 def _minimise(regressors: Regressors, signs: Floats) -> tuple[Floats, Floats]:
-    """Take Newton steps, of which finitely many reach the minimum (Mangasarian 2002)."""
+    """Take Newton steps with an exact line search, of which finitely many reach the minimum."""
     slopes, z = np.zeros(regressors.X.shape[1]), np.zeros(len(signs))
 
     def weights(z: Floats) -> Floats:
         return np.where(signs == 0, _STIFFNESS, signs * z < 1 + _ROUNDING)
 
-    def loss(z: Floats) -> float:
-        return float(weights(z) @ (signs - z) ** 2)
+    def descent(length: float, z: Floats, move: Floats) -> float:
+        return float(weights(there := z + length * move) * (signs - there) @ move)
 
     for _ in range(_MOST_STEPS):
         before = weights(z)
         step, move = regressors.regress(signs - z, before)
-        length, level = 1.0, loss(z) + _ROUNDING**2
-        while length > _ROUNDING and loss(z + length * move) > level:
-            length /= 2
-        slopes, z = slopes + length * step, z + length * move
-        if length <= _ROUNDING or (length == 1 and (weights(z) == before).all()):
+        if (weights(z + move) == before).all():
+            return slopes + step, z + move
+        if not descent(0.0, z, move) > _ROUNDING**2:
             break
+        length = optimize.brentq(descent, 0, 1, (z, move)) if descent(1.0, z, move) < 0 else 1.0
+        slopes, z = slopes + length * step, z + length * move
     return slopes, z

@@ -28,7 +28,7 @@ class IndexFunction(MeanFunction):
         return None
 
     def bend(self, X: Floats, beta: Floats) -> Floats:
-        index, step = X @ beta, 1e-4
+        index, step = X @ beta, 5e-4
         low, middle, high = (
             self.slope(at, self.link(at)) for at in (index - step, index, index + step)
         )

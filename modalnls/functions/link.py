@@ -8,6 +8,7 @@ import numpy as np
 
 from modalnls._typing import Floats
 from modalnls.exceptions import thread_warnings
+from modalnls.functions.expression import FUNCTIONS
 from modalnls.functions.index import IndexFunction, regress
 
 # The values of the index at which a link is probed.
@@ -49,6 +50,8 @@ class LinkModel(IndexFunction):
     def slope(self, index: Floats, value: Floats) -> Floats:
         if self._derivative is not None:
             return np.asarray(self._derivative(index)) + np.zeros(len(index))
+        if self.name in FUNCTIONS and FUNCTIONS[self.name].apply is self._link:
+            return np.asarray(FUNCTIONS[self.name].partials[0](index, value))
         return self._complex_step(index) if self._analytic else self._difference(index, 6e-6)
 
     def inverse(self, y: Floats) -> Floats:

@@ -293,6 +293,8 @@ class Freedom:
         Those of every contrast, unless they depend on the design.
     spectra, to_parameters
         The design of each set of clusters, and the map from its basis.
+    share : float
+        The share of the clusters' degrees of freedom that centring within strata leaves.
     known_leading : tuple
         `leading`, once the rows have gone.
     """
@@ -300,6 +302,7 @@ class Freedom:
     typical: float
     spectra: tuple[Spectrum | SummedSpectrum, ...] = ()
     to_parameters: Floats | None = None
+    share: float = 1.0
     known_leading: tuple[Any, ...] = ()
 
     @cached_property
@@ -324,7 +327,8 @@ class Freedom:
         if not (self.spectra and contrasts.size):
             return np.full(len(contrasts), float(self.typical))
         inside, spectra = self._in_basis(contrasts), self.leading if rough else self.spectra
-        found = np.fmax(np.min([_satterthwaite(s.moments(inside)) for s in spectra], axis=0), 1.0)
+        found = np.min([_satterthwaite(s.moments(inside)) for s in spectra], axis=0)
+        found = np.fmax(self.share * found, 1.0)
         # A contrast of dropped parameters alone has no part in the design.
         return np.where(inside.any(axis=0), found, self.typical)
 
@@ -342,7 +346,7 @@ class Freedom:
             moments = spectrum.moments(basis @ np.linalg.eigh(basis.T @ truth @ basis)[1])
             own = _satterthwaite(moments)
             found += (own[own < _satterthwaite(moments[:1])] + rank - 1).tolist()
-        return min(found)
+        return self.share * min(found)
 
     def without_rows(self) -> "Freedom":
         """Keep no more of the design than the degrees of freedom need."""

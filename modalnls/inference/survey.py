@@ -12,7 +12,7 @@ import numpy as np
 from modalnls._typing import Floats, Indices
 from modalnls.inference.clusters import Clusters
 from modalnls.inference.equations import Equations
-from modalnls.inference.freedom import cluster_sums
+from modalnls.inference.freedom import Freedom, Spectrum, cluster_sums
 
 # With two units, only weights of 0 and 2 have the variance 1. This shape gives 96% of that.
 _LEAST_SHAPE = 0.02
@@ -28,11 +28,12 @@ class Survey(Clusters):
         Each unit's stratum. Last come the units with no row in the fit, whose scores are zero.
     fractions : ndarray
         Each stratum's sampling fraction.
+    order : {1, 2}
+        1 is svyglm's. 2 first corrects each unit's sum for its leverage, as CR2 does.
     """
 
     strata: Indices
     fractions: Floats
-    order: int = 1
     called: str = "survey"
 
     @property
@@ -43,7 +44,18 @@ class Survey(Clusters):
         return [("No. Strata:", str(self._strata_used)), ("Sampling units:", str(self.counts[0]))]
 
     def meat(self, equations: Equations) -> Floats:
-        sums = cluster_sums(equations.scores, self.codes[0])
+        return self._within_strata(cluster_sums(equations.scores, self.codes[0]))
+
+    def variance(self, equations: Equations) -> tuple[Floats, Freedom]:
+        if self.order == 1 or not equations.basis.size:
+            return super().variance(equations)
+        spectrum = Spectrum.of(equations, self.codes[0], (self.order - 1) / 2)
+        sums = spectrum.corrected(cluster_sums(equations.scores, self.codes[0]))
+        share = self.meat_df / max(self.counts[0] - 1, 1)
+        freedom = Freedom(self.meat_df, (spectrum,), equations.to_parameters, share)
+        return self._within_strata(sums), freedom
+
+    def _within_strata(self, sums: Floats) -> Floats:
         sums = np.pad(sums, [(0, len(self.strata) - len(sums)), (0, 0)])
         sizes = np.bincount(self.strata)
         sums -= (cluster_sums(sums, self.strata) / sizes[:, None])[self.strata]

@@ -156,7 +156,7 @@ class DataModel(Model):
             None if isinstance(alpha, str) else alpha,
             arguments.choice(given["criterion"], "criterion", arguments.CRITERIA),
             arguments.flag(given.get("standardize", True), "standardize"),
-            covariance_type(given["cov_type"], given["cov_kwds"], self.dataset),
+            covariance_type(given["cov_type"], given["cov_kwds"], self.dataset, estimator),
             None if start is None else self._read_start(start),
             allowance=arguments.flag(given["allowance"], "allowance"),
             sampling=self.dataset.sampling,

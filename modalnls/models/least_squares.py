@@ -57,17 +57,22 @@ class PenalizedNLS(PenalizedModel):
             if loss is not None:
                 raise ValueError("Pass variance or loss, not both.")
             estimator = QuasiLikelihood(self._deviance(variance.lower()))
-            if found := self._separation(estimator.loss, as_penalty(penalty), alpha):
+            if found := self._separation(estimator.loss, as_penalty(penalty), alpha, standardize):
                 model = self.separated(found)
                 if start_params is not None:
                     start_params = self._read_start(start_params) + found.move
         return model._fit(model._options(estimator, locals()), progress)
 
     @np.errstate(all="ignore")
-    def _separation(self, loss: Deviance, penalty: Penalty | None, alpha: Any) -> Separation | None:
+    def _separation(
+        self, loss: Deviance, penalty: Penalty | None, alpha: Any, standardize: bool
+    ) -> Separation | None:
         """Search along the parameters that no bound, and no penalty, keeps finite."""
         data, terms = self.dataset, self.terms
-        held_back = isinstance(penalty, Lasso | Bridge) and alpha not in ("auto", 0)
+        # A standardized term is penalized by its effect on the fit, which is nil at infinity.
+        held_back = (
+            type(penalty) in (Lasso, Bridge) and alpha not in ("auto", 0) and not standardize
+        )
         # With too few rows for every term, all the terms together would separate any data.
         wide = penalty is not None and is_wide(len(data.y), terms)
         free = terms.free(frozenset()) if held_back or wide else np.arange(terms.size)

@@ -41,8 +41,8 @@ def find_separation(
         causes: list[Any] = [names[j] for j in free] + list(factors.levels if factors else ())
         raise IdentificationError(
             f"Separation: {listing(causes)} can fit every row of {data.response} exactly by going "
-            "to infinity, so nothing has a finite estimate. Remove terms, or use the lasso with a "
-            "numeric alpha."
+            "to infinity, so nothing has a finite estimate. Remove terms, or shrink them with "
+            'fit("lasso", alpha=..., standardize=False).'
         )
     kept = ~rows
     if factors and len(beta):

@@ -13,6 +13,8 @@ from modalnls._typing import Floats, Indices
 from modalnls.data.columns import as_labels, as_numbers, holds_times, is_missing
 from modalnls.data.dataset import Dataset, UserRows
 from modalnls.data.tables import as_table
+from modalnls.estimators.base import Estimator
+from modalnls.estimators.least_squares import LeastSquares
 from modalnls.exceptions import listing, unknown
 from modalnls.inference.autocorrelation import Autocorrelated
 from modalnls.inference.clusters import Clusters
@@ -36,7 +38,9 @@ _TIME_NAME = re.compile(r"date|time|period|wave|year|season|quarter|month|week|d
 _PANEL = 'cov_type="hac-panel" with cov_kwds={"groups": ..., "time": ...}'
 
 
-def covariance_type(cov_type: Any, cov_kwds: Any, data: Dataset) -> CovarianceType:
+def covariance_type(
+    cov_type: Any, cov_kwds: Any, data: Dataset, estimator: Estimator
+) -> CovarianceType:
     """Check the arguments, and number the rows as the covariance needs them."""
     if isinstance(cov_type, CovarianceType) and not cov_kwds:
         return cov_type
@@ -52,7 +56,8 @@ def covariance_type(cov_type: Any, cov_kwds: Any, data: Dataset) -> CovarianceTy
     if not KEYWORDS[name]:
         return Classical() if name == "nonrobust" else Heteroskedastic(int(name[-1]))
     if name == "survey":
-        return _survey(given, data.rows)
+        # What svyglm fits gets svyglm's errors. A robust fit's would be too small.
+        return replace(_survey(given, data.rows), order=2 - isinstance(estimator, LeastSquares))
     if "maxlags" in KEYWORDS[name]:
         return _autocorrelated(name, given, data)
     if "groups" not in given:

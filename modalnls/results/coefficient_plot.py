@@ -24,7 +24,8 @@ def plot_coefficients(results: "Fitted", names: Any, alpha: float) -> "Figure":
     """Draw the parameters that `names` cover, in that order."""
     layout = results.layout
     if names is None:
-        shown = _default(results)
+        if not len(shown := _default(results)):
+            raise ValueError("The model has no coefficients to plot. See fixef().")
     else:
         if not layout.mask(names, "names").any():
             raise ValueError("names is empty, so there is nothing to plot.")

@@ -259,7 +259,7 @@ class Fitted(Estimates, ABC):
         self._require_data()
         if use_t is False:
             raise ValueError("use_t=False is not supported: every covariance uses t quantiles.")
-        kind = covariance_type(cov_type, cov_kwds, self.record.data)
+        kind = covariance_type(cov_type, cov_kwds, self.record.data, self.record.estimator)
         return self.model.results(self.record.with_covariance(kind)).wrapped()
 
     def get_margeff(

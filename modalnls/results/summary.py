@@ -84,7 +84,8 @@ def summarize(results: "Fitted", alpha: float, title: str | None) -> Summary:
     """Assemble the summary."""
     left, right, notes, marks, tables = results.report
     facts = Facts(left, right, title or results.record.estimator.title or results.model.title)
-    return Summary([facts, _coefficients(results, marks, alpha), *tables], notes)
+    own = [_coefficients(results, marks, alpha)] * bool(results.names)
+    return Summary([facts, *own, *tables], notes)
 
 
 def warning_notes(results: "Fitted") -> list[str]:
@@ -198,7 +199,8 @@ def _selection_notes(results: "Results") -> Iterator[str]:
         yield f"In focus: {listing(focus)}. Controls kept by double selection: {controls}."
     yield from untested_notes(results)
     if not results.was_penalized:
-        if results.record.options.penalty is not None and not (focus or estimate.untested):
+        exempt = focus or estimate.untested or results.record.data.infinite or not layout.names
+        if results.record.options.penalty is not None and not exempt:
             yield "No parameter is penalized, so none can be dropped. Name some in penalized=[...]."
         return
     dropped = []

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from modalnls.core.fit import Fit
 from modalnls.core.mstep import Shrinkage
 from modalnls.core.objective import Expansion, Objective, Quadratic
 from modalnls.core.penalties import Penalty
-from modalnls.core.solver import TIGHT, Solution, solve
+from modalnls.core.solver import Solution, solve
 from modalnls.core.terms import Support, Terms
 from modalnls.exceptions import EstimationError
 from modalnls.selection.scores import PartialScores
@@ -144,7 +145,12 @@ class Path:
         leaps = len(self.working) > _MANY_TERMS
         for alpha in self.grid[skipped::2].tolist():
             solution = self.solve(
-                alpha, start, self.rough_objective, tolerance=_TOLERANCE, leaps=leaps
+                alpha,
+                start,
+                self.rough_objective,
+                leaps=leaps,
+                tolerance=_TOLERANCE,
+                max_iterations=_MOST_STEPS,
             )
             yield alpha, solution
             start = solution.expansion
@@ -157,8 +163,8 @@ class Path:
         start: Floats | Expansion,
         objective: Objective | None = None,
         exempt: Support = frozenset(),
-        tolerance: float = TIGHT,
         leaps: bool = False,
+        **options: Any,
     ) -> Solution:
         """Solve on the working set, by default with the pilot's objective."""
         return solve(
@@ -166,10 +172,10 @@ class Path:
             start,
             self.free,
             self.shrinkage(alpha, exempt, leaps),
-            tolerance=tolerance,
             warm=True,
             after=self.pilot.solution,
             projects=False,
+            **options,
         )
 
     def solve_fully(

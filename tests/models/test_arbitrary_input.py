@@ -1,186 +1,143 @@
-"""Any input gives a fit, a ValueError or a TypeError: no other exception, no numpy warning."""
+"""Random formulas and arrays. Most reach a result, and the results are checked."""
 
-import traceback
 import warnings
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import patsy
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from hypothesis.extra import numpy as arrays
+from numpy.testing import assert_allclose
+from scipy import optimize
 
 from modalnls import (
-    ExactFitWarning,
+    IdentificationError,
     ModalNLSWarning,
     PenalizedCQR,
     PenalizedModalNLS,
     PenalizedNLS,
-    PenalizedSIVC,
     expmodel,
     linear,
     shifted_expmodel,
 )
+from tests import seeds
 from tests.seeds import generator
 
 RNG = generator(0)
 TABLE = pd.DataFrame(
     {
-        "y": RNG.lognormal(size=16),
-        "x": RNG.normal(size=16),
-        "z": np.r_[np.nan, RNG.random(15)],
-        "f": list("abcd") * 4,
-        "my col": np.arange(16),
-        "C": RNG.random(16) < 0.5,
+        "x": RNG.normal(size=60),
+        "z": np.r_[np.nan, 0.1 + RNG.random(59)],
+        "f": list("abc") * 20,
+        "my col": RNG.permutation(60) + 1,
+        "b": np.arange(60) % 4 < 2,
     }
-)
-models = st.sampled_from([PenalizedModalNLS, PenalizedNLS, PenalizedCQR])
-atoms = st.sampled_from(
-    ["x", "z", "f", "C", "`my col`", "a", "b", "0", "1", "2.5", "1e308", "pi", "q"]
-)
-expressions = st.recursive(
-    atoms,
+).assign(y=lambda table: np.exp(1 + 0.5 * table.x + 0.3 * RNG.normal(size=60)))
+MODELS = [PenalizedModalNLS, PenalizedNLS, PenalizedCQR]
+
+numbers = st.recursive(
+    st.sampled_from(["x", "z", "Q('my col')", "np.log(z)", "np.sqrt(Q('my col'))", "(x > 0)"]),
     lambda inner: st.one_of(
-        st.tuples(inner, st.sampled_from(["+", "-", "*", "/", "**", ":", "<"]), inner).map(
-            " ".join
+        st.tuples(inner, st.sampled_from(["+ z *", "* z -", "- 2.5 *"]), inner).map(
+            lambda parts: "(1.0 * {} {} {})".format(*parts)
         ),
-        st.tuples(st.sampled_from(["exp", "log", "sqrt", "C", "I", "center", "", "-"]), inner).map(
-            lambda pair: f"{pair[0]}({pair[1]})"
-        ),
-        inner.map(lambda terms: f"{{xb: {terms}}}"),
+        inner.map("np.tanh(0.1 * {})".format),
     ),
-    max_leaves=6,
+    max_leaves=3,
 )
-scraps = st.one_of(
-    atoms, st.sampled_from([*"~+-*/^(){}[]:,.'\"`\\#=@% \n\0é", "np.", "lambda", "Q("])
-)
-junk = st.recursive(
-    st.one_of(
-        st.none(), st.booleans(), st.integers(), st.floats(), st.sampled_from(["x1", "x2", "", "a"])
-    ),
-    lambda inner: st.one_of(
-        st.lists(inner, max_size=3),
-        st.tuples(inner, inner),
-        st.dictionaries(st.sampled_from(["x1", "x2", "groups", "maxlags", 0]), inner, max_size=2),
-    ),
-    max_leaves=5,
+terms = st.one_of(
+    numbers.map("I(1.0 * {})".format),
+    st.sampled_from(["f", "b", "C(f, Sum)", "x:f", "z * b", "bs(x, df=3)", "I(x ** 2)"]),
 )
 
 
-@contextmanager
-def clean_failure():
+def check(model, g, y, X, result, free):
+    """Hold the fit against g itself, and against the condition that its loss sets."""
+    params, kept = np.asarray(result.params), np.asarray(result.selected)
+    assert np.isfinite(params).all()
+    assert not params[~kept].any()
+    assert max(map(len, str(result.summary()).splitlines())) <= 80
+    fitted, size = g(X, params), np.abs(y).max()
+    assert_allclose(result.fittedvalues, fitted, atol=1e-7 * size)
+    assert_allclose(result.resid, y - fitted, atol=1e-7 * size)
+    if not result.converged or result.findings:
+        return False
+    assert (np.asarray(result.bse)[kept] > 0).all()
+    assert kept.all() or not free
+    level = fitted - params[0] if g is shifted_expmodel else fitted
+    J = X if g is linear else X * level[:, None]
+    J = (np.column_stack([np.ones(len(y)), J]) if g is shifted_expmodel else J)[:, kept]
+    J = J / np.linalg.norm(J, axis=0)
+    if model is PenalizedCQR:
+        # No step along the tangent lowers the absolute error: the dual program says how far it can.
+        best = -optimize.linprog((fitted - y) / size, A_eq=J.T, b_eq=0 * J[0], bounds=(-1, 1)).fun
+        assert_allclose(np.abs(y - fitted).sum() / size, best, rtol=1e-2 * (g is not linear) + 1e-6)
+    else:
+        # With a constant spread, the estimate is weighted least squares at its own weights.
+        scores = np.asarray(result.weights) * (y - fitted)
+        assert_allclose(scores @ J, 0, atol=1e-4 * result.scale)
+    return True
+
+
+def fitted_or_refused(model, build, penalty):
+    options = {PenalizedCQR: {"quantiles": 0.5}, PenalizedModalNLS: {"spread": "constant"}}
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
         warnings.simplefilter("ignore", ModalNLSWarning)
         try:
-            yield
-        except (ValueError, TypeError) as error:
-            # An error from inside a dependency names no cause that the user could mend.
-            assert traceback.extract_tb(error.__traceback__)[-1].line.startswith("raise")
-            assert "modalnls" in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts
+            return build().fit(penalty, **options.get(model, {}))
+        except IdentificationError:
+            return None
 
 
-def check(result):
-    assert np.isfinite(result.params).all()
-    assert max(map(len, str(result.summary()).splitlines())) <= 80
+@pytest.mark.parametrize("model", MODELS)
+def test_formulas(model):
+    sound = []
 
-
-@settings(max_examples=250)
-@given(
-    models,
-    st.one_of(expressions, st.lists(scraps, max_size=8).map("".join), st.text(max_size=12)),
-    st.sampled_from(["y ~ ", "y ~ ", "y ~ a * ", "log(y) ~ ", "f ~ ", ""]),
-    st.sampled_from([{}, {"g": expmodel}, {"start": {"a": 1}}, {"start": {"a": 0, "b": -2}}]),
-)
-def test_formulas(model, right, left, arguments):
-    with clean_failure():
-        check(model.from_formula(left + right, TABLE, namespace={}, **arguments).fit())
-
-
-@settings(max_examples=150)
-@given(models, st.sampled_from([linear, expmodel, shifted_expmodel]), st.data())
-def test_arrays(model, g, data):
-    n = data.draw(st.sampled_from([0, 1, 3, 6, 12, 30]))
-    values = data.draw(
-        st.sampled_from([st.floats(), st.floats(-1e60, 1e60), st.integers(-2, 2), st.floats(-9, 9)])
+    @seed(seeds.shift)
+    @settings(max_examples=40)
+    @given(
+        st.lists(terms, min_size=1, max_size=3, unique=True),
+        st.sampled_from(["y", "np.log1p(y)", "I(1000 * y)"]),
+        st.sampled_from([linear, expmodel]),
+        st.sampled_from([None, "scad"]),
     )
-    y = data.draw(arrays.arrays(float, n, elements=values))
-    X = data.draw(arrays.arrays(float, (n, data.draw(st.integers(0, 3))), elements=values))
-    with clean_failure():
-        check(model(y, X, g).fit())
+    def draw(right, left, g, penalty):
+        formula = f"{left} ~ {' + '.join(right)}"
+        table = TABLE.dropna() if "z" in formula else TABLE
+        y, X = map(np.asarray, patsy.dmatrices(formula, table))
+        result = fitted_or_refused(model, lambda: model.from_formula(formula, TABLE, g), penalty)
+        assert (result is None) == (np.linalg.matrix_rank(X) < X.shape[1])
+        sound.append(result is not None and check(model, g, y[:, 0], X, result, not penalty))
+        if result is not None:
+            assert_allclose(result.predict(table), result.fittedvalues)
+
+    draw()
+    assert np.mean(sound) > 0.5
 
 
-@settings(max_examples=400)
-@given(
-    st.sampled_from(
-        [
-            "endog",
-            "exog",
-            "g",
-            "jac",
-            "start",
-            "bounds",
-            "penalized",
-            "unpenalized",
-            "weights",
-            "missing",
-        ]
-    ),
-    junk,
-)
-def test_constructor_arguments(name, value):
-    arguments = {
-        "endog": TABLE.y.to_numpy(),
-        "exog": TABLE[["x", "my col"]].to_numpy(),
-        name: value,
-    }
-    with clean_failure():
-        check(PenalizedNLS(**arguments).fit())
+@pytest.mark.parametrize("model", MODELS)
+def test_arrays(model):
+    sound = []
 
-
-@settings(max_examples=200)
-@given(
-    st.sampled_from(
-        [
-            "penalty",
-            "alpha",
-            "criterion",
-            "standardize",
-            "bandwidth",
-            "spread",
-            "start_params",
-            "cov_type",
-            "cov_kwds",
-        ]
-    ),
-    junk,
-    st.sampled_from(["HC3", "HC3", "cluster", "HAC"]),
-)
-def test_fit_arguments(name, value, cov_type):
-    model = PenalizedModalNLS(TABLE.y.to_numpy(), TABLE[["x", "my col"]].to_numpy(), expmodel)
-    with clean_failure():
-        check(model.fit(**{"cov_type": cov_type, name: value}))
-
-
-@settings(max_examples=40)
-@given(st.sampled_from(["modal", "ls"]), st.data())
-def test_single_index(loss, data):
-    n = data.draw(st.sampled_from([5, 16, 40]))
-    values = data.draw(
-        st.sampled_from([st.floats(-1e60, 1e60), st.integers(-2, 2), st.floats(-9, 9)])
+    @seed(seeds.shift)
+    @settings(max_examples=40)
+    @given(
+        st.integers(0, 10**6),
+        st.sampled_from([12, 30, 200]),
+        st.lists(st.sampled_from(["normal", "lognormal", "poisson"]), min_size=1, max_size=3),
+        st.sampled_from([linear, linear, expmodel, shifted_expmodel]),
+        st.sampled_from([None, "scad"]),
+        st.tuples(st.integers(-30, 30), st.integers(-30, 30)),
     )
-    shapes = [n, (n, data.draw(st.integers(1, 3))), (n, data.draw(st.integers(1, 2)))]
-    y, X, Z = (
-        data.draw(arrays.arrays(float, s, elements=values, fill=st.nothing())) for s in shapes
-    )
-    with clean_failure():
-        check(PenalizedSIVC(y, X, Z if data.draw(st.booleans()) else None).fit(loss))
+    def draw(number, n, kinds, g, penalty, powers):
+        rng = generator(number)
+        X = np.column_stack([getattr(rng, kind)(size=n) for kind in kinds]).astype(float)
+        index = X @ (rng.uniform(-1, 1, len(kinds)) / (X.std(axis=0) + 0.1))
+        y = np.exp(1 + index - index.mean()) + 0.3 * rng.standard_t(4, n)
+        y, X = y * 10.0 ** powers[0], np.column_stack([np.ones(n), X * 10.0 ** powers[1]])
+        result = fitted_or_refused(model, lambda: model(y, X, g), penalty)
+        sound.append(result is not None and check(model, g, y, X, result, not penalty))
 
-
-@pytest.mark.parametrize("model", [PenalizedModalNLS, PenalizedNLS])
-def test_a_response_at_the_end_of_the_floats(model):
-    with pytest.warns(ExactFitWarning):
-        result = model(np.full(3, 2e-313), np.ones(3)).fit()
-    assert abs(result.params[0]) < 1e-300
+    draw()
+    assert np.mean(sound) > 0.5

@@ -49,7 +49,8 @@ def test_cov_params_serves_a_margin_by_hand():
 @pytest.mark.parametrize("model", [PenalizedModalNLS, PenalizedNLS, PenalizedCQR])
 def test_a_sum_of_lags(model):
     table, total = after_selection.phillips(), "u1 + u2 + u3 + u4"
-    result = model.from_formula(after_selection.PHILLIPS, table).fit(cov_type="HAC")
+    options = {"quantile_weights": "optimal"} if model is PenalizedCQR else {}
+    result = model.from_formula(after_selection.PHILLIPS, table).fit(cov_type="HAC", **options)
     assert not result.selected[["u3", "u4"]].all()
     for test in (result.t_test(total), result.delta(total)):
         assert_allclose(test.sd, 0.07, rtol=0.1)

@@ -206,8 +206,10 @@ def test_version_2_still_opens(kind):
     assert_allclose([result.scale, result.weights.sum()], [expected["scale"], expected["weight"]])
     again = result.get_robustcov_results("HC1")
     assert_array_equal(again.params, result.params)
-    # Another covariance is computed anew, which for a modal fit means with today's equations.
-    assert np.isfinite(result.bandwidth) or np.allclose(again.bse, expected["HC1"], 1e-6, 0, True)
+    # Another covariance is computed anew, which for a robust fit means with today's equations.
+    assert result.record.estimator.drawn_to_mass_point or np.allclose(
+        again.bse, expected["HC1"], 1e-6, 0, True
+    )
     assert "Dropped" in str(result.summary())
 
 
@@ -344,3 +346,22 @@ def test_a_read_only_file_is_not_replaced(small, tmp_path, name):
 def test_columns_keep_their_types(column, tmp_path):
     archive.write(tmp_path / "file", {"column": pd.Series(column)})
     pd.testing.assert_series_equal(archive.read(tmp_path / "file")["column"], pd.Series(column))
+
+
+@pytest.mark.parametrize("model", [PenalizedModalNLS, PenalizedNLS])
+def test_a_fit_with_a_progress_bar_pickles(survey, model):
+    result = model.from_formula("y ~ x1 + z1", survey).fit(progress=True)
+    assert_array_equal(pickle.loads(pickle.dumps(result)).params, result.params)
+
+
+@pytest.mark.parametrize("looked", [False, True])
+def test_the_path_is_stored_only_if_it_is_at_hand(survey, tmp_path, looked):
+    """It is that of the selection, whatever covariance was asked for afterwards."""
+    result = PenalizedModalNLS.from_formula("y ~ x1 + x2 + z1", survey).fit(criterion="cv")
+    result = result.get_robustcov_results("cluster", groups="firm")
+    assert not looked or len(result.path)
+    result.save(tmp_path / "fit")
+    assert (archive.read(tmp_path / "fit")["fit"]["path"] is not None) == looked
+    load(tmp_path / "fit").save(tmp_path / "fit")
+    assert (archive.read(tmp_path / "fit")["fit"]["path"] is not None) == looked
+    pd.testing.assert_frame_equal(load(tmp_path / "fit").path, result.path)

@@ -181,7 +181,7 @@ class _Search:
         self.knots = knots
         self.problem, self.structure, self.X = problem, structure, problem.rows.columns()
         x, z = self.X[:, structure.index_columns], self.X[:, structure.varying_columns]
-        deviations = np.where(np.ptp(x, axis=0) > 0, x.std(axis=0), 1.0)
+        deviations = np.where(np.ptp(x, axis=0) * x.std(axis=0) > 0, x.std(axis=0), 1.0)
         masses = np.linalg.norm(z * problem.precision[:, None], axis=0)
         self.g = VaryingCoefficients(
             structure.index_columns,

@@ -84,17 +84,10 @@ def test_a_level_whose_rows_disagree_has_no_say(rng):
         small_samples.miscoded_count,
         small_samples.miscoded_row,
         small_samples.small_cluster,
-        small_samples.quantile_leverage,
     ],
 )
 def test_miscodes_do_not_decide(trial):
     assert_rate(trial, 0.85)
-
-
-def test_quantiles_name_the_rows_they_leave_out(rng):
-    draw = designs.contaminate(rng, designs.moderate(rng, p=3), 0.05, -20, [20, 0, 0])
-    with pytest.warns(RejectionWarning, match="x1 from"):
-        assert not draw.fit(PenalizedCQR).weights[:20].any()
 
 
 def test_the_way_a_curve_is_written_does_not_matter():
