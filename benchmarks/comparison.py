@@ -50,7 +50,9 @@ def _trial(method: str, n: int, law: str, rng: Generator) -> dict[str, float]:
         oracle = draw.oracle()
         scores = oracle.score(oracle.fit(penalty=None))
         return {**scores, "C": dimension(n) - 3, "theorem": scores["coverage"]}
-    result = draw.fit(MODELS[method])
+    result = draw.fit(
+        MODELS[method], **({"quantile_weights": "optimal"} if method == "WCQR" else {})
+    )
     t = (result.params - draw.truth)[:3] / result.reported.plain_errors[:3]
     return {**draw.score(result), "t": t[0], "theorem": np.mean(np.abs(t) <= result.quantile(0.05))}
 

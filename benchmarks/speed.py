@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,8 @@ from benchmarks import robustness, single_index
 from benchmarks.designs import ERRORS, Array, Draw, paper, sparse
 from benchmarks.runner import Runner
 from benchmarks.table import Row, failures, share
-from modalnls import PenalizedCQR, PenalizedModalNLS, expmodel, linear
+from modalnls import PenalizedCQR, PenalizedModalNLS, PenalizedNLS, expmodel, linear
+from tests.reference import load
 
 Tool = Callable[[Any], Array]
 
@@ -226,6 +229,43 @@ def after_the_fit(runner: Runner) -> list[Row]:
     return rows
 
 
+def _fit_and_save(model: Any, path: Path, **options: Any) -> list[float]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        result, fit = _seconds(partial(model.fit, **options))
+    X = model.exog[:200] if model.formula is None else None
+    bands = _seconds(lambda: result.get_prediction(X).summary_frame())[1]
+    # Saving is charged for the errors' law too.
+    del result.record.__dict__["errors"]
+    return [fit, _seconds(partial(result.save, path))[1] / fit, bands / fit]
+
+
+def saving_and_bands(runner: Runner) -> list[Row]:
+    """The time of saving, and of bands for about 200 rows, over that of the fit. Medians of 7."""
+    ceos, formula = load("wooldridge/ceosal1"), "lsalary ~ lsales + roe + ros + finance + utility"
+    draw = _exponential(100_000, 10, np.random.default_rng(runner.seed))
+    clusters = {"cov_type": "cluster", "cov_kwds": {"groups": np.arange(100_000) // 2}}
+    cases = {}
+    for model in (PenalizedModalNLS, PenalizedNLS, PenalizedCQR):
+        cases[f"{model.__name__}, 209 rows"] = model.from_formula(formula, ceos), {}
+    for model in (PenalizedModalNLS, PenalizedNLS):
+        name = f"{model.__name__}, 100,000 rows in 50,000 clusters"
+        cases[name] = model(draw.y, draw.X, expmodel), clusters
+    cases["linear least squares, 100,000 rows, no penalty"] = (
+        PenalizedNLS(draw.y, draw.X),
+        {"penalty": None},
+    )
+    rows = []
+    with TemporaryDirectory() as folder:
+        for name, (model, options) in cases.items():
+            times = [_fit_and_save(model, Path(folder) / "fit", **options) for _ in range(7)]
+            cells = (f"{value:.2f}" for value in np.median(times, axis=0))
+            rows.append(
+                {"fit": name, **dict(zip(["seconds", "save", "bands"], cells, strict=True))}
+            )
+    return rows
+
+
 def _placed(design: robustness.Design, place: str, rng: Generator) -> dict[str, float]:
     draw = design(rng)
     n = len(draw.y)
@@ -269,4 +309,4 @@ def wide(runner: Runner) -> list[Row]:
     return rows
 
 
-TABLES = [timings, after_the_fit, large_contaminated, wide]
+TABLES = [timings, after_the_fit, saving_and_bands, large_contaminated, wide]

@@ -56,11 +56,13 @@ class PenalizedModalNLS(PenalizedModel):
         start_params : sequence or dict, optional
             Go downhill from exactly here, with no robust search.
         cov_type : str or CovarianceType
-            "HC3", "HC0" to "HC2", "nonrobust", "cluster", "CR1" to "CR3", or "HAC". "cluster" is
-            CR2, and "CR1" is Stata's. Every type uses t quantiles.
+            "HC3", "HC0" to "HC2", "nonrobust", "cluster", "CR1" to "CR3", "HAC", "hac-panel",
+            "hac-groupsum" or "survey". "cluster" is CR2. Every type uses t quantiles.
         cov_kwds : dict, optional
-            For clusters, `groups`: an array, a column's name, or two of them. For "HAC", `maxlags`.
-            Giving `use_correction` makes "cluster" and "HAC" exactly statsmodels'.
+            For clusters, `groups`: an array, a column's name, or two of them. For "HAC", `maxlags`;
+            "hac-panel" also takes `groups` and `time`, and "hac-groupsum" `time`. For "survey",
+            `strata`, `groups` and `fpc`. Giving `use_correction` makes the errors of "cluster"
+            and "HAC" statsmodels'.
         allowance : bool
             Whether an error is widened where the dropped terms could move its quantity by about
             that error or more. False gives Theorem 2's sandwich alone.

@@ -312,7 +312,8 @@ class Fitted(Estimates, ABC):
             As in joblib; -1 uses every core.
         groups : array_like or str, optional
             Clusters whose rows share a weight. By default: those of the covariance, absorbed units,
-            blocks of rows under HAC, and single rows otherwise.
+            blocks of rows under HAC, a survey's units within their strata, and
+            single rows otherwise.
         progress : bool
             Whether to show a progress bar.
         """
