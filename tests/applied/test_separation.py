@@ -25,8 +25,15 @@ from modalnls.estimators.separation import Regressors, separate
 from tests.reference import load, reference_file
 
 fit, LOGIT = PenalizedNLS.from_formula, LinkModel(special.expit)
-FALLING = LinkModel(lambda z: special.expit(-z), lambda z: -special.expit(z) * special.expit(-z))
 quiet = pytest.mark.filterwarnings("ignore::modalnls.ModalNLSWarning")
+
+
+def falling(index):
+    return special.expit(-index)
+
+
+def falling_slope(index):
+    return -special.expit(index) * special.expit(-index)
 
 
 @pytest.fixture
@@ -104,7 +111,7 @@ def test_the_rows_are_those_of_a_linear_program(rng, factors, binary):
         ("hours ~ place + huswage", expmodel, "hours ~ place + huswage", r"Intercept, place\[T.b"),
         ("inlf ~ mixed + educ + huswage | city", LOGIT, "inlf ~ educ + huswage | city", "mixed"),
         ("inlf ~ huswage + old", LinkModel(special.ndtr), "inlf ~ huswage", "old"),
-        ("inlf ~ huswage + old", FALLING, "inlf ~ huswage", "old"),
+        ("inlf ~ huswage + old", LinkModel(falling, falling_slope), "inlf ~ huswage", "old"),
     ],
 )
 def test_the_rest_is_the_fit_without_those_rows(women, formula, g, without, named, tmp_path):
