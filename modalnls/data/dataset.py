@@ -219,6 +219,8 @@ class Separation(NamedTuple):
         The parameters that those rows leave undetermined, and the spare ones among them.
     move : ndarray
         A move of the parameters that takes the separated rows to their limits, and no others.
+    effects : ndarray
+        The move of any absorbed effects that goes with it.
     """
 
     rows: Mask
@@ -226,6 +228,7 @@ class Separation(NamedTuple):
     infinite: Indices
     held: Indices
     move: Floats
+    effects: Floats
 
 
 class Encoder(Protocol):

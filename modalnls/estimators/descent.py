@@ -18,6 +18,8 @@ from modalnls.exceptions import EstimationError
 from modalnls.functions.absorbed import Absorbed
 from modalnls.functions.index import linear
 
+#: The weight of a row that a start leaves out. It still places a level that has no other rows.
+FAINT = 1e-4
 # With more nonlinear parameters, or more in all, a search seldom wins, so it waits for a doubt.
 _FEW_NONLINEAR, _FEW_PARAMETERS = 6, 30
 # These rows show a curve's shape; the solver then sees them all.
@@ -66,10 +68,12 @@ def on_index(problem: Problem, beta: Floats, method: Callable[[Problem], Solutio
     index = problem
     if not g.additive:
         target = g.inner.inverse(problem.rows.y)
-        rows = replace(problem.rows, y=np.nan_to_num(target), resolution=TIGHT, mass_point=None)
-        index = replace(problem, g=replace(g, inner=linear), rows=rows).weighted(
-            1.0 * np.isfinite(target)
-        )
+        known = np.isfinite(target)
+        # The other rows hold in place whatever the known ones leave open.
+        target[~known] = median(target[known]) if known.any() else 0.0
+        rows = replace(problem.rows, y=target, resolution=TIGHT, mass_point=None)
+        index = replace(problem, g=replace(g, inner=linear), rows=rows)
+        index = index.weighted(np.where(known, 1.0, FAINT))
     if not g.levels.any() and (effects := index.effects):
         level = median(index.rows.y - index.fitted(beta)) / len(g.sizes)
         index = index.with_effects(effects.moved(np.full(sum(g.sizes), level)))

@@ -61,8 +61,8 @@ class Regressors:
         return collinear, np.sort(order[len(back) :])
 
 
-def separate(regressors: Regressors, signs: Floats) -> tuple[Mask, Floats]:
-    """Mark the separated rows. Second come the slopes of a z with s z of 1 or more in them."""
+def separate(regressors: Regressors, signs: Floats) -> tuple[Mask, Floats, Floats]:
+    """Mark the separated rows, and return the slopes and values of a z that separates them."""
     signs = signs.copy()
     while signs.any():
         slopes, z = _minimise(regressors, signs)
@@ -70,9 +70,9 @@ def separate(regressors: Regressors, signs: Floats) -> tuple[Mask, Floats]:
             # z must be exactly 0 in the other rows, and not merely small beside a huge value.
             excess, fit = regressors.regress(z, 1.0 * (signs == 0))
             if not (short := (signs * (z - fit) < 0.5) & (signs != 0)).any():
-                return signs != 0, slopes - excess
+                return signs != 0, slopes - excess, z - fit
         signs[short] = 0.0
-    return signs != 0, np.zeros(regressors.X.shape[1])
+    return signs != 0, np.zeros(regressors.X.shape[1]), signs
 
 
 def _minimise(regressors: Regressors, signs: Floats) -> tuple[Floats, Floats]:

@@ -12,12 +12,10 @@ from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.solver import Solution, solve
 from modalnls.estimators.base import Start
-from modalnls.estimators.descent import UndefinedError, descend, on_index
+from modalnls.estimators.descent import FAINT, UndefinedError, descend, on_index
 from modalnls.estimators.outlyingness import central_rows
 from modalnls.estimators.scale import S_BANDWIDTH, m_scale, mad_scale
 
-#: The weight of a row that a start leaves out. It still places a level that has no other rows.
-FAINT = 1e-4
 # Absolute error is rounded off within this many scales of zero.
 _ROUNDING = 0.2
 #: The solver's steps towards a start: in all, and from a point that is already close.

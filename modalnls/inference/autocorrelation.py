@@ -49,7 +49,7 @@ class Autocorrelated(CovarianceType):
         return int(self.units[-1]) + 1
 
     def facts(self) -> list[tuple[str, str]]:
-        units = [("Lags within units:", str(self._unit_count))] * (self._unit_count > 1)
+        units = [("No. Units:", str(self._unit_count))] * (self._unit_count > 1)
         return [("Lags (Bartlett):", str(self.maxlags)), *units]
 
     def meat(self, equations: Equations) -> Floats:

@@ -10,10 +10,8 @@ from modalnls._typing import Floats, Indices
 from modalnls.core.algebra import factorize, solve_gram
 from modalnls.core.dummies import Projection
 from modalnls.core.fit import Fit
-from modalnls.core.losses import Squared
-from modalnls.core.objective import Objective
 from modalnls.core.rows import representative
-from modalnls.core.solver import solve
+from modalnls.core.solver import Solution
 from modalnls.inference.covariances import CovarianceType
 from modalnls.inference.equations import Equations
 from modalnls.inference.sandwich import BlindSpots, inverse_bread
@@ -85,15 +83,9 @@ def skewness(fit: Fit) -> float:
     return skew if abs(skew) > max(0.1, 3 * np.sqrt(1.15 / len(residuals))) else 0.0
 
 
-def _tangent(smaller: Fit, kept: Indices, larger: Fit, free: Indices) -> Floats:
-    """Return the larger fit's Jacobian along the parameters that the smaller model leaves free.
-
-    Those directions are found where the larger model gives the smaller one's fit.
-    """
-    used, weight = larger.used, larger.terms.weight
-    rows = replace(used.rows, y=np.where(weight > 0, smaller.solution.fitted, 0.0))
-    same = replace(used, rows=rows).with_spread(used.spread, weight).subset(weight > 0)
-    there = solve(Objective(same, Squared()), larger.beta, larger.free, tolerance=0.0)
+def _tangent(smaller: Fit, kept: Indices, larger: Fit, free: Indices, there: Solution) -> Floats:
+    """Return the larger fit's Jacobian along the parameters that the smaller model leaves free."""
+    weight = larger.terms.weight
     own = smaller.used.subset(weight > 0).jacobian(smaller.beta, kept)
     both, weight = np.hstack([there.problem.jacobian(there.beta, free), own]), weight[weight > 0]
     if effects := there.problem.effects:
@@ -116,13 +108,15 @@ def nested_test(
     kept: Indices,
     kind: CovarianceType,
     variance: Variance,
+    there: Solution,
 ) -> tuple[float, float, float]:
     """Return F and its degrees of freedom for two fits that share one loss, spread and rows.
 
     Twice the rise in loss is put on the chi-squared scale by the sandwich, along the direction
     in which the fits differ. A robust sandwich takes its scores from the smaller fit, as a score
     test does, which holds the size better where few rows or clusters decide. `variance` is the
-    larger fit's, and says what selection adds.
+    larger fit's, and says what selection adds. `there` is where the larger model comes nearest
+    to the smaller fit, on the rows that have weight.
     """
     equations = Equations.of(larger, free)
     observed = kind.corrected(equations)
@@ -131,7 +125,7 @@ def nested_test(
         psi = larger.padded(smaller.terms.psi)
         observed = replace(equations, psi=psi, passed_on=-(psi @ equations.basis) / len(psi))
     weighted = equations.basis.T * equations.weight
-    tangent = _tangent(smaller, kept, larger, free)
+    tangent = _tangent(smaller, kept, larger, free, there)
     tangent = weighted @ (tangent @ factorize(tangent, equations.weight)[0])
     df = tangent.shape[0] - tangent.shape[1]
     if df < 1:

@@ -52,13 +52,16 @@ class PenalizedNLS(PenalizedModel):
         """
         if not isinstance(loss, Loss | None):
             raise TypeError(f"loss must be a Loss or None, not {loss!r}.")
-        model, estimator = self, LeastSquares() if loss is None else LeastSquares(loss)
+        # A result's model lacks that fit's separated rows, which another fit may need.
+        model = self.separation[0] if self.separation and not self.unrestricted else self
+        assert isinstance(model, PenalizedNLS)
+        estimator = LeastSquares() if loss is None else LeastSquares(loss)
         if arguments.choice(variance, "variance", ["constant", *FAMILIES]) != "constant":
             if loss is not None:
                 raise ValueError("Pass variance or loss, not both.")
             estimator = QuasiLikelihood(self._deviance(variance.lower()))
-            if found := self._separation(estimator.loss, as_penalty(penalty), alpha, standardize):
-                model = self.separated(found)
+            if found := model._separation(estimator.loss, as_penalty(penalty), alpha, standardize):
+                model = model.separated(found)
                 if start_params is not None:
                     start_params = self._read_start(start_params) + found.move
         return model._fit(model._options(estimator, locals()), progress)

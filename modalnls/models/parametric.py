@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from modalnls._typing import Indices, Mask
-from modalnls.core.dummies import Dummies, Projection
+from modalnls.core.dummies import Dummies
 from modalnls.core.terms import Terms
 from modalnls.data.arrays import read_arrays, read_instrumented
 from modalnls.data.dataset import Dataset, Separation
@@ -272,15 +272,20 @@ class PenalizedModel(DataModel):
         warning = describe_separation(self.dataset, found.rows, infinite)
         data = replace(self.dataset.without(found), infinite=infinite, separation_warning=warning)
         model.dataset = data
-        if isinstance(g := self.g, Absorbed) and (factors := data.absorbed):
-            dummies = Dummies(factors.places, factors.sizes)
-            shift = Projection(dummies, np.ones(len(data.y))).regress(data.X[:, g.columns])
+        if (
+            isinstance(g := self.g, Absorbed)
+            and (factors := data.absorbed)
+            and self.dataset.absorbed
+        ):
             g = Absorbed.of(g.inner, g.columns, factors.sizes, factors.rank)
-            model.g = replace(g, levels=dummies.with_average(-shift @ found.move))
+            levels = np.zeros(sum(factors.sizes))
+            levels[factors.places] = found.effects[self.dataset.absorbed.places[:, found.kept]]
+            model.g = replace(g, levels=Dummies(factors.places, factors.sizes).with_average(levels))
         lower, upper = np.array(self.limits or np.outer([-np.inf, np.inf], np.ones(terms.size)))
         model.hint = found.move + (0.0 if self.hint is None else self.hint)
         lower[found.held] = upper[found.held] = model.hint[found.held]
         model.limits = lower, upper
+        terms = replace(terms, focus=tuple(j for j in terms.focus if j not in found.infinite))
         model.terms = terms.without(terms.closed(terms.within(found.infinite)))
         model._label(self.layout, self.k_constant)
         return model

@@ -6,7 +6,7 @@ import numpy as np
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.deviance import Deviance
-from modalnls.core.dummies import Dummies
+from modalnls.core.dummies import Dummies, Projection
 from modalnls.data.dataset import Dataset, Separation
 from modalnls.estimators.separation import Regressors, separate
 from modalnls.exceptions import IdentificationError, listing
@@ -30,7 +30,7 @@ def find_separation(
     if not np.isfinite(columns).all():
         return None
     regressors = Regressors(columns, Dummies(factors.places, factors.sizes) if factors else None)
-    rows, slopes = separate(regressors, signs)
+    rows, slopes, z = separate(regressors, signs)
     move = np.zeros(len(beta))
     move[free] = _FAR * slopes
     if not rows.any():
@@ -50,7 +50,10 @@ def find_separation(
         kept[kept] = ~single | single.all()
     infinite, spare = regressors.undetermined(kept)
     move[free[~infinite]] = 0.0
-    return Separation(rows, kept, free[infinite], free[spare], move)
+    effects = np.zeros(0)
+    if dummies := regressors.dummies:
+        effects = Projection(dummies, np.ones(len(y))).regress(_FAR * z - columns @ move[free])
+    return Separation(rows, kept, free[infinite], free[spare], move, effects)
 
 
 def describe_separation(data: Dataset, rows: Mask, infinite: tuple[str, ...]) -> str:

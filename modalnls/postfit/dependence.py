@@ -1,6 +1,5 @@
 """Reading `cov_type` and `cov_kwds`: the clusters, the order in time, or a survey's design."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from modalnls._typing import Floats, Indices
-from modalnls.data.columns import as_labels, as_numbers, holds_times, is_missing
+from modalnls.data.columns import as_labels, as_numbers, is_missing
 from modalnls.data.dataset import Dataset, UserRows
 from modalnls.data.tables import as_table
 from modalnls.estimators.base import Estimator
@@ -21,6 +20,7 @@ from modalnls.inference.clusters import Clusters
 from modalnls.inference.covariances import Classical, CovarianceType, Heteroskedastic
 from modalnls.inference.survey import Survey
 from modalnls.postfit.arguments import choice, count, flag
+from modalnls.postfit.panel_keys import PANEL, in_order, panel_keys
 
 #: The keywords of each covariance type.
 KEYWORDS = {
@@ -34,8 +34,6 @@ KEYWORDS = {
 }
 # What statsmodels does if `use_correction` is not given.
 _CORRECTIONS = {"hac-panel": "hac", "hac-groupsum": "cluster"}
-_TIME_NAME = re.compile(r"date|time|period|wave|year|season|quarter|month|week|day|hour|^(t|yr)$")
-_PANEL = 'cov_type="hac-panel" with cov_kwds={"groups": ..., "time": ...}'
 
 
 def covariance_type(
@@ -109,56 +107,17 @@ def _numbered(columns: list[pd.Series], n: int) -> Indices:
     return codes
 
 
-def _split(columns: list[pd.Series]) -> tuple[list[pd.Series], list[pd.Series]]:
-    """Tell the columns of units from those of times, by their type or their name."""
-    units: list[pd.Series] = []
-    times: list[pd.Series] = []
-    for column in columns:
-        is_time = holds_times(column) or _TIME_NAME.search(str(column.name).lower())
-        (times if is_time else units).append(column)
-    return units, times
-
-
-def _panel(name: str, given: dict[str, Any], data: Dataset) -> tuple[list[Any], list[Any]]:
-    """Find the units and the times: as given, in the index, or among the absorbed factors."""
-    rows, n = data.rows, len(data.y)
-    levels = [pd.Series(rows.labels.get_level_values(j)) for j in range(rows.labels.nlevels)]
-    units, times = _split(levels)
-    if "time" in given:
-        times = [rows.align(given["time"], "time")]
-        units = [unit for unit in units if not np.array_equal(unit, times[0])]
-    if "groups" in given or name == "hac-groupsum":
-        return [rows.align(given["groups"], "groups")] if "groups" in given else [], times
-    if len(levels) > 1 and not times:
-        raise ValueError(
-            f"HAC cannot tell which of the index's levels ({listing(rows.labels.names)}) is the "
-            f"time. For a panel use {_PANEL}, and for one series call reset_index()."
-        )
-    if len(levels) > 1 or (codes := _numbered(times, n)).max() == n - 1:
-        return units * (len(levels) > 1), times
-    if "time" in given:
-        # As in statsmodels, a unit begins where time goes back, unless that makes too many.
-        runs = np.cumsum(np.diff(codes, prepend=0) < 0)
-        return [pd.Series(runs * (runs[-1] < np.bincount(codes).max()))], times
-    units, absorbed = _split(list(data.absorbed.labels.columns.values()) if data.absorbed else [])
-    return units[:1], times or absorbed * bool(units)
-
-
 def _autocorrelated(name: str, given: dict[str, Any], data: Dataset) -> Autocorrelated:
     rows, n = data.rows, len(data.y)
-    units, times = ([_complete(c, rows) for c in part] for part in _panel(name, given, data))
-    if text := [time.name for time in times if pd.api.types.infer_dtype(time) == "string"]:
-        raise ValueError(
-            f"{text[0]!r} is text, which has no order in time. Convert it to dates or numbers."
-        )
+    units, times = ([_complete(c, rows) for c in part] for part in panel_keys(name, given, data))
+    times = list(map(in_order, times))
     if not (times or units or name == "HAC"):
         raise ValueError(f'cov_type="{name}" needs the {KEYWORDS[name][0]} in cov_kwds.')
     periods = _numbered([*units, *(times or [pd.Series(range(n))])], n)
     if name != "hac-groupsum" and (repeated := pd.Index(periods).duplicated()).any():
         raise ValueError(
             f"HAC needs one row for each time in a unit, but {rows.describe(repeated.argmax())} "
-            f"repeats {listing(time[repeated].iloc[0] for time in times)}. For a panel use "
-            f"{_PANEL}; for the rows as they stand, call reset_index()."
+            f"repeats {listing(time[repeated].iloc[0] for time in times)}. For a panel use {PANEL}."
         )
     owners = _numbered(units, n)[np.unique(periods, return_index=True)[1]]
     longest = int(np.bincount(owners).max())
@@ -179,9 +138,11 @@ def _survey(given: dict[str, Any], rows: UserRows) -> Survey:
         raise ValueError('cov_type="survey" needs cov_kwds={"strata": ...}.')
     used = {key: _complete(rows.align(value, key), rows) for key, value in given.items()}
     drawn = used
-    for wider in filter(None, (replace(rows, used=np.ones_like(rows.used)), rows.superset)):
+    wider = [replace(rows, used=np.ones_like(rows.used)), rows.superset]
+    wider += [UserRows.every(v.index, True) for v in given.values() if isinstance(v, pd.Series)]
+    for each in sorted(filter(None, wider), key=lambda each: len(each.index)):
         with suppress(ValueError):
-            drawn = {key: wider.align(value, key) for key, value in given.items()}
+            drawn = {key: each.align(value, key) for key, value in given.items()}
     n = len(rows.labels)
     design = pd.concat([_design(used), _design(drawn).dropna()], ignore_index=True)
     strata, names = pd.factorize(design["strata"])
@@ -200,7 +161,7 @@ def _survey(given: dict[str, Any], rows: UserRows) -> Survey:
     lone = np.intersect1d(np.flatnonzero((sizes == 1) & (fractions < 1)), strata[units[:n]])
     if len(lone):
         raise ValueError(
-            f"Stratum {listing(names[lone])} has one sampling unit, which gives no variance. Merge "
+            f"Stratum {names[lone[0]]} has one sampling unit, which gives no variance. Merge "
             "it with a like stratum, or if the unit was certain to be drawn, give it an fpc of 1."
         )
     return Survey((units[:n],), strata=strata, fractions=fractions)

@@ -5,7 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from modalnls._typing import Floats
-from modalnls.core.solver import Solution
+from modalnls.core.fit import Fit
+from modalnls.core.losses import Squared
+from modalnls.core.objective import Objective
+from modalnls.core.solver import Solution, solve
+from modalnls.estimators.base import Start
+from modalnls.estimators.descent import descend
 from modalnls.estimators.procedure import Estimate, Procedure
 from modalnls.exceptions import listing
 from modalnls.inference.checks import nested_test
@@ -112,12 +117,24 @@ def compare(larger: Record, smaller: Record) -> tuple[float, float, float]:
     problem = replace(other.problem, rows=rows).with_spread(
         fit.problem.spread, fit.problem.multiplier
     )
-    nested = replace(fit, problem=problem)
+    nested = replace(fit, problem=problem).solved(other.beta, other.free)
+    fit = fit.solved(fit.beta, fit.free)
     return nested_test(
-        fit.solved(fit.beta, fit.free),
+        fit,
         larger.covariance.estimated,
-        nested.solved(other.beta, other.free),
+        nested,
         smaller.covariance.estimated,
         larger.options.cov_type,
         larger.covariance.variance,
+        _nearest(fit, nested.solution.fitted, larger.procedure.start),
     )
+
+
+def _nearest(fit: Fit, target: Floats, start: Start) -> Solution:
+    """Fit g to these values by least squares, on the rows that have weight."""
+    used, weight = fit.used, fit.terms.weight
+    problem = replace(used, rows=replace(used.rows, y=target)).with_spread(used.spread, weight)
+    problem, beta = problem.subset(weight > 0), fit.beta
+    if problem.g.has_local_optima:
+        beta = descend(problem, Squared(), [beta, *start.guesses(problem, fit.free)], fit.free).beta
+    return solve(Objective(problem, Squared()), beta, fit.free, tolerance=0.0)

@@ -89,7 +89,7 @@ PARTS = {
     "clusters": Part(Clusters, "codes use_correction order called", ndim=2),
     "autocorrelation": Part(Autocorrelated, "maxlags periods units use_correction called"),
     "survey": Part(Survey, "codes strata fractions order", ndim=2),
-    "separation": Part(Separation, "rows kept infinite held move"),
+    "separation": Part(Separation, "rows kept infinite held move effects"),
     "path": Part(Trace, "alphas params criterion converged", ndim=2),
     "blind spots": Part(BlindSpots, "directions to_parameters", ndim=2),
     "covariance": Part(

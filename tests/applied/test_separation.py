@@ -150,6 +150,43 @@ def test_selection_keeps_what_runs_off(women, options):
 
 
 @quiet
+def test_a_separated_term_in_focus_and_another_fit_of_the_model(women):
+    plain, focused = (
+        fit("hours ~ educ + age + old", women, expmodel, focus=names).fit(variance="poisson")
+        for names in (None, ["old"])
+    )
+    assert_allclose(focused.params, plain.params)
+    assert plain.model.fit(None).nobs == 753
+
+
+@quiet
+@pytest.mark.parametrize("g", [expmodel, LOGIT], ids=["poisson", "logit"])
+def test_rows_that_the_effects_separate_are_predicted_at_their_limit(rng, g):
+    """Two blocks of levels are joined only by rows in which y is 0."""
+    a, b = rng.integers(3, size=(2, 400)) + 3 * (np.arange(400) % 2)
+    table = pd.DataFrame(
+        {"a": a, "b": b, "x": rng.normal(size=400), "y": rng.integers(2, size=400)}
+    )
+    table.loc[:3, ["a", "b", "y"]] = [[0, 4, 0], [1, 5, 0], [2, 3, 0], [0, 3, 0]]
+    result = fit("y ~ x | a + b", table, g).fit(
+        None, variance="poisson" if g is expmodel else "binomial"
+    )
+    assert np.flatnonzero(result.separated).tolist() == [0, 1, 2, 3]
+    assert_allclose(result.predict(table[:4]), 0, atol=1e-12)
+
+
+def test_a_column_that_only_the_zeros_determine(rng):
+    """Among the positive rows it is the sum of two effects, but it does not separate the others."""
+    table = pd.DataFrame(
+        {"a": np.arange(300) % 5, "b": np.arange(300) % 7, "y": rng.poisson(1, 300)}
+    )
+    table["d"] = 0.1 * table.a + 0.3 * table.b + (table.y == 0) * rng.normal(size=300)
+    result = fit("y ~ d | a + b", table, expmodel).fit(None, variance="poisson")
+    expected = smf.glm("y ~ d + C(a) + C(b)", table, family=sm.families.Poisson()).fit(tol=1e-12)
+    assert_allclose(result.params["d"], expected.params["d"], atol=1e-7)
+
+
+@quiet
 def test_a_g_that_is_written_out(women):
     expected = fit("hours ~ educ + old", women, expmodel).fit(None, variance="poisson")
     X = np.column_stack([np.ones(753), women.educ, women.old])

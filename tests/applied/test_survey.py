@@ -70,6 +70,13 @@ def test_the_design_may_be_written_any_way(schools, rng):
         assert_allclose(fit(table, design).bse, expected, rtol=1e-6)
 
 
+def test_a_loaded_fit_counts_the_units_that_it_lacks(schools, tmp_path):
+    fit(schools, NESTED, subset=schools.income > 19).save(tmp_path / "fit")
+    design = {"strata": schools.stratum, "groups": schools.unit}
+    again = modalnls.load(tmp_path / "fit").get_robustcov_results("survey", **design)
+    assert_allclose(again.bse, SVYGLM["domain"]["linear"]["se"], rtol=1e-6)
+
+
 def test_a_stratum_with_one_unit(schools):
     table = schools.assign(unit=schools.unit.where(schools.stratum != 2, 0))
     with pytest.raises(ValueError, match="Stratum 2 has one sampling unit"):

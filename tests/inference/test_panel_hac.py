@@ -72,18 +72,45 @@ def test_seasons_and_calendars_are_one_series(panel):
     expected = theirs(series, "HAC", "y ~ x + C(month)")["x"]
     assert_allclose(ours(series, "HAC", "y ~ x | month", use_correction=False), expected)
     calendar = series.assign(year=series.index // 12).set_index(["year", "month"])[::-1]
-    assert_allclose(ours(calendar, "HAC", use_correction=False), theirs(series, "HAC"))
+    for table in (calendar, calendar.swaplevel()):
+        assert_allclose(ours(table, "HAC", use_correction=False), theirs(series, "HAC"))
+    with pytest.raises(ValueError, match="whether 'm' numbers a panel's units or the seasons"):
+        ours(calendar.rename_axis(["year", "m"]), "HAC")
+    with pytest.raises(ValueError, match="whether 'm' numbers"):
+        ours(series.assign(m=series.month), "HAC", "y ~ x | m")
+
+
+def test_names_and_types_tell_units_from_times(panel):
+    table = ORDERS["by date"](panel, None)
+    expected = theirs(panel, "hac-panel", groups=panel.unit.to_numpy(), use_correction=False)
+    for indexed in (
+        table.set_index("unit"),
+        table.set_index(["year", "unit"]).rename_axis(["fiscalYear", "candidate_id"]),
+        table.assign(date=table.date.dt.strftime("%Y-%m"))[::-1].set_index(["unit", "date"]),
+        table.assign(candidate=table.unit.astype(str)).set_index(["candidate", "year"]),
+    ):
+        assert_allclose(ours(indexed, "HAC", use_correction=False), expected)
+    nested = table.assign(region=table.unit // 5)
+    assert_allclose(*(ours(nested, "HAC", f"y ~ x | {f}") for f in ("region + unit", "unit")), 0.01)
+    given = ours(
+        table[::-1].sample(frac=1, random_state=0),
+        "hac-panel",
+        "y ~ x | unit + year",
+        groups="unit",
+    )
+    assert_allclose(given, ours(panel, "HAC", "y ~ x | unit + year", use_correction=True))
 
 
 def test_what_gives_no_order_is_refused(panel, rng):
     by_date, shuffled = (ORDERS[order](panel, rng) for order in ("by date", "shuffled"))
     for table, cov_type, keywords, message in [
         (by_date.set_index("date"), "HAC", {}, "repeats 2001-01-01.*hac-panel"),
-        (panel.set_index(["unit", "year"]).rename_axis(["i", "j"]), "HAC", {}, r"levels \(i, j\)"),
+        (panel.set_index(["unit", "year"]).rename_axis(["i", "j"]), "HAC", {}, r"index \(i, j\)"),
         (shuffled, "hac-panel", {"time": "year"}, "repeats"),
         (panel, "hac-panel", {}, "needs the groups"),
         (panel, "hac-groupsum", {}, "needs the time"),
         (panel, "hac-groupsum", {"time": panel.date.dt.strftime("%b %Y")}, "'date' is text"),
+        (panel, "hac-groupsum", {"time": panel.year.astype(str).astype("category")}, "is text"),
         (panel, "hac-panel", {"groups": "unit", "maxlags": 40}, "more than 40 periods"),
     ]:
         with pytest.raises(ValueError, match=message):

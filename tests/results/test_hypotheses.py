@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose
 
 from modalnls import PenalizedModalNLS, PenalizedNLS, expmodel, log_ces
 from tests.models.test_cases import CES, equipment
+from tests.reference import load
 from tests.samples import make_survey
 from tests.seeds import generator
 
@@ -105,3 +106,14 @@ def test_compare_restricted_is_close_to_wald_and_resists_outliers():
         )
     with pytest.raises(ValueError, match="same response, rows"):
         larger.compare_restricted(PenalizedModalNLS.from_formula("y ~ x1", survey[1:]).fit())
+
+
+def test_a_line_is_nested_in_a_power_far_from_it():
+    wages = load("wage1")
+    power = PenalizedNLS.from_formula(
+        "wage ~ a + b * exper**c", wages, start={"a": 1, "b": 1, "c": 0.5}
+    )
+    larger = power.fit(cov_type="nonrobust")
+    smaller = PenalizedNLS.from_formula("wage ~ exper", wages).fit(None)
+    expected = (smaller.objective / larger.objective - 1) * larger.df_resid
+    assert_allclose(larger.compare_restricted(smaller).statistic, expected)

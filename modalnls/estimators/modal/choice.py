@@ -16,11 +16,11 @@ from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.solver import Solution, solve
 from modalnls.estimators.base import PILOT, ROUGH, Start
-from modalnls.estimators.descent import subsample
+from modalnls.estimators.descent import FAINT, subsample
 from modalnls.estimators.modal.covariates import Covariates
 from modalnls.estimators.modal.system import ModalFit, first_fit, solve_system
 from modalnls.estimators.scale import EDGE, HUGE, OUTLIER_CUTOFF, mad_scale, truncated_deviation
-from modalnls.estimators.start import FAINT, absolute_start, least_absolute, s_estimate
+from modalnls.estimators.start import absolute_start, least_absolute, s_estimate
 
 # A gap is so many of the group's standard deviations, in logarithms: to be tried, and to count.
 _TRIED, _GAP = 3.0, 4.0
