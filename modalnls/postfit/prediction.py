@@ -61,17 +61,17 @@ class Prediction(PredictionResults):
     def conf_int(self, obs: bool = False, alpha: float = 0.05) -> Floats:
         """Return the limits for the fit, or with `obs`, for a new row."""
         band = np.asarray(super().conf_int(False, alpha))
-        if obs:
-            low, middle, high = self.law.limits(alpha, self.df_errors)
-            own = np.outer(self.relative, [middle - low, high - middle])
-            halves = np.hypot(own, np.diff(band) / 2)
-            band = (self.predicted_mean + middle * self.relative)[:, None] + halves * [-1, 1]
-        elif self.symmetric:
-            return band
-        elif self.parts:
+        if self.parts and not self.symmetric:
             half = -special.stdtrit(self.df, alpha / 2) * self.index[1]
             values = [self.parts[0].link(self.index[0] + share * half) for share in _BAND]
             band = np.column_stack([np.fmin.reduce(values), np.fmax.reduce(values)])
+        if obs:
+            low, middle, high = self.law.limits(alpha, self.df_errors)
+            own = np.outer(self.relative, [middle - low, high - middle])
+            halves = np.hypot(own, band - self.predicted_mean[:, None])
+            band = (self.predicted_mean + middle * self.relative)[:, None] + halves * [-1, 1]
+        elif self.symmetric:
+            return band
         return np.asarray(np.clip(band, *self.limits))
 
 

@@ -53,7 +53,7 @@ def plot_coefficients(results: "Fitted", names: Any, alpha: float) -> "Figure":
 
 def _default(results: "Fitted") -> Indices:
     intercepts = results.layout.intercepts
-    shown = ~intercepts | intercepts.all()
+    shown = (~intercepts | intercepts.all()) & ~results.infinite
     if shown.sum() > _MOST_ROWS and (shown & results.selected).any():
         shown &= results.selected
     for term in sorted(results.layout.terms, key=lambda term: -len(term.positions)):

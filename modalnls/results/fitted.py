@@ -14,7 +14,7 @@ from scipy import stats
 from statsmodels.base import wrapper
 from statsmodels.base.model import LikelihoodResultsWrapper
 
-from modalnls._typing import Floats
+from modalnls._typing import Floats, Mask
 from modalnls.estimators.procedure import Trace
 from modalnls.exceptions import ModalNLSWarning
 from modalnls.inference.clusters import whole_units
@@ -170,6 +170,11 @@ class Fitted(Estimates, ABC):
             if total
             else np.nan
         )
+
+    @property
+    def infinite(self) -> Mask:
+        """The parameters that separation sends to infinity, whose values are no estimates."""
+        return np.array([name in self.record.data.infinite for name in self.names], dtype=bool)
 
     @property
     def label(self) -> str:

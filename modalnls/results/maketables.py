@@ -26,11 +26,25 @@ class _Dropped(float):
         return self
 
 
+class _Separated(_Dropped):
+    """A parameter at infinity, whose value is no estimate."""
+
+    def __format__(self, spec: str) -> str:
+        return "separated"
+
+
 class _Widened(float):
     """A standard error that carries a dagger in any number format."""
 
     def __format__(self, spec: str) -> str:
         return super().__format__(spec) + "†"
+
+
+def marked_values(results: "Fitted") -> pd.Series:
+    """Return the estimates, with a word in place of each that is dropped or at infinity."""
+    rows = zip(np.asarray(results.params), results.reported.selected, results.infinite, strict=True)
+    values = [_Separated() if lost else b if kept else _Dropped() for b, kept, lost in rows]
+    return pd.Series(values, results.names, dtype=object)
 
 
 def marked_errors(results: "Fitted") -> pd.Series:
@@ -69,10 +83,7 @@ def latex_table(table: Any, **options: Any) -> str:
 
 
 def _coefficients(results: "Fitted") -> pd.DataFrame:
-    values = [
-        b if kept else _Dropped() for b, kept in zip(results.params, results.selected, strict=True)
-    ]
-    columns = {"b": np.array(values, dtype=object), "se": marked_errors(results).to_numpy()}
+    columns = {"b": marked_values(results).to_numpy(), "se": marked_errors(results).to_numpy()}
     columns |= {"t": results.tvalues, "p": results.pvalues}
     for level in (95, 90):
         columns[f"ci{level}l"], columns[f"ci{level}u"] = results.conf_int(1 - level / 100).T

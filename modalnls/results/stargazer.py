@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from modalnls.results.maketables import marked_errors
+from modalnls.results.maketables import marked_errors, marked_values
 
 
 def register(results_class: type) -> None:
@@ -21,7 +21,7 @@ def _extract(results: Any) -> dict[str, Any]:
     return {
         "dependent_variable": results.model.endog_names,
         "cov_names": table.index.to_numpy(),
-        "cov_values": table["coef"],
+        "cov_values": marked_values(results)[table.index],
         "cov_std_err": marked_errors(results)[table.index],
         "p_values": pvalues.astype(object).where(pvalues.notna(), None),
         "conf_int_low_values": table["ci_lower"],

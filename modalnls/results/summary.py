@@ -131,7 +131,7 @@ def fit_facts(results: "Fitted") -> list[tuple[str, str]]:
 
 def _coefficients(results: "Fitted", marks: dict[str, Mask], alpha: float) -> Table:
     exact = results.selected & results.exact
-    infinite = np.array([name in results.record.data.infinite for name in results.names], bool)
+    infinite = results.infinite
     lost = results.reported.unidentified & ~infinite
     marks = {**marks, "separated": infinite, "not identified": lost, "exact": exact}
     marks["widened"] = results.reported.widened

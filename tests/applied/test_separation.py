@@ -8,8 +8,10 @@ import patsy
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from maketables import ETable
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, special
+from stargazer.stargazer import Stargazer
 
 import modalnls
 from modalnls import (
@@ -157,6 +159,9 @@ def test_a_separated_term_in_focus_and_another_fit_of_the_model(women):
     )
     assert_allclose(focused.params, plain.params)
     assert plain.model.fit(None).nobs == 753
+    for table in (ETable([plain]).df.to_string(), Stargazer([plain]).render_html()):
+        assert "separated" in table
+        assert "-40" not in table
 
 
 @quiet
