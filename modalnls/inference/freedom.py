@@ -158,11 +158,14 @@ class Spectrum:
         shared = [] if self.shared is None else [self.shared.T @ self.shared]
         return np.eye(self._size) + np.array([np.zeros((self._size,) * 2), *shared])
 
-    def condensed(self, size: int) -> "Spectrum | SummedSpectrum":
-        """Sum over the clusters for contrasts of `size` entries, if that leaves fewer numbers."""
+    def condenses(self, size: int) -> bool:
+        """Say whether `condensed` is affordable, and leaves fewer numbers."""
         held = sum(batch.factors.size for batch in self.batches)
-        if size**4 > held or size * self._size * max(self._count, size * self._size) > _MOST_CELLS:
-            return self
+        cells = size * self._size * max(self._count, size * self._size)
+        return size**4 <= held and cells <= _MOST_CELLS
+
+    def condensed(self, size: int) -> "SummedSpectrum":
+        """Sum over the clusters, for contrasts of `size` entries."""
         means, tensors = [], []
         for total, left, right in self._forms(self._padded(np.eye(size)), "gra,grb->gab"):
             own = np.einsum("agi,bgi->gab", left, right)
@@ -351,11 +354,10 @@ class Freedom:
     def without_rows(self) -> "Freedom":
         """Keep no more of the design than the degrees of freedom need."""
         size = 0 if self.to_parameters is None else self.to_parameters.shape[1]
-
-        def condensed(part: Any) -> Any:
-            if isinstance(part, LeadingSpectrum):
-                return part._replace(spectrum=condensed(part.spectrum))
-            return part.condensed(size) if isinstance(part, Spectrum) else part
-
-        spectra, leading = (tuple(map(condensed, each)) for each in (self.spectra, self.leading))
-        return replace(self, spectra=spectra, known_leading=leading)
+        spectra, leading = list(self.spectra), list(self.leading)
+        for j, (whole, part) in enumerate(zip(self.spectra, self.leading, strict=True)):
+            if isinstance(whole, Spectrum) and whole.condenses(size):
+                spectra[j] = leading[j] = whole.condensed(size)
+                if part is not whole:
+                    leading[j] = part._replace(spectrum=part.spectrum.condensed(size))
+        return replace(self, spectra=tuple(spectra), known_leading=tuple(leading))

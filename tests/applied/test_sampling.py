@@ -83,7 +83,9 @@ def test_a_single_index_and_absorbed_effects(counted):
             None, bandwidth=6.0
         ),
     ]
-    for build in builds:
-        assert_allclose(
-            build(counted[0], sampling_weights="count").params, build(counted[1]).params, atol=1e-3
-        )
+    index, panel = (
+        (build(counted[0], sampling_weights="count"), build(counted[1])) for build in builds
+    )
+    assert_allclose(*(result.params for result in panel), atol=1e-6)
+    # The splines end at quantiles of the rows as given, so the two bases differ a little.
+    assert (abs(index[0].params - index[1].params) < index[0].bse / 4).all()

@@ -48,10 +48,14 @@ def test_the_papers_algorithm_reaches_the_same_estimate(seed, level):
 
 
 def test_the_papers_algorithm_agrees_on_shrunken_coefficients():
-    draw = designs.paper(generator(4))
-    pilot = draw.fit(penalty=None, bandwidth=0.7).params
-    expected = papers_mem(draw.y, draw.X, pilot, 0.7, 0.02)
-    assert ((expected != 0) & (np.abs(expected) < 3.7 * 0.02)).any()
+    for seed in range(4, 20):
+        draw = designs.paper(generator(seed))
+        pilot = draw.fit(penalty=None, bandwidth=0.7).params
+        expected = papers_mem(draw.y, draw.X, pilot, 0.7, 0.02)
+        if ((expected != 0) & (np.abs(expected) < 3.7 * 0.02)).any():
+            break
+    else:
+        pytest.fail("no draw has a coefficient that is still shrunk")
     result = draw.fit(alpha=0.02, bandwidth=0.7, standardize=False, start_params=pilot)
     assert_allclose(result.params, expected, rtol=1e-6, atol=0)
 

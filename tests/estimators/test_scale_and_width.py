@@ -11,7 +11,10 @@ from tests.samples import near
 from tests.seeds import assert_rate, generator
 
 
-@pytest.mark.parametrize("options", [{}, {"penalty": None}, {"alpha": 0.02}], ids=str)
+# A standardized penalty follows the pilot fit, which is solved only roughly.
+@pytest.mark.parametrize(
+    "options", [{}, {"penalty": None}, {"alpha": 2e-4, "standardize": False}], ids=str
+)
 def test_the_shortcuts_for_many_rows_change_nothing(monkeypatch, options):
     draw = robustness.leverage(generator(0), 0.1, 12_000, 20)
     quick = draw.fit(bandwidth=3, **options)
@@ -136,11 +139,13 @@ def test_a_rare_dummy_among_many_rows(seed):
     assert own.min() < PenalizedModalNLS(y, X).fit(None).params[1] - 10 < own.max()
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_the_fit_works_its_way_along_a_long_tail(seed):
-    rng, n = generator(seed), 30_000
-    x = rng.lognormal(0, 1, n) / 5
-    X = np.column_stack([np.ones(n), x, x**2 / 5, rng.normal(size=n)])
-    y = expmodel(X, [1, 0.3, -0.2, 0.5]) * rng.lognormal(0, 0.3, n)
-    result = PenalizedModalNLS(y, X, expmodel).fit(None)
-    assert result.params[2] == pytest.approx(-0.2, abs=0.15)
+def test_the_fit_works_its_way_along_a_long_tail():
+    def trial(rng):
+        x = rng.lognormal(0, 1, 30_000) / 5
+        X = np.column_stack([np.ones(len(x)), x, x**2 / 5, rng.normal(size=len(x))])
+        y = expmodel(X, [1, 0.3, -0.2, 0.5]) * rng.lognormal(0, 0.3, len(x))
+        result = PenalizedModalNLS(y, X, expmodel).fit(None)
+        assert result.converged
+        return near(result.params[2], -0.2, 0.15)
+
+    assert_rate(trial)

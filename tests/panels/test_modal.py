@@ -52,8 +52,10 @@ def test_the_rows_order_and_the_effects_do_not_matter(rng):
 
 
 def test_a_large_panel(rng):
-    design = "5% of x1 100 times too large"
-    result = panels.model(panels.panel(rng, design, 5, 14_000), design).fit()
+    """Every miscode is far out: one that stays among the ordinary values cannot be found."""
+    table = panels.panel(rng, "normal", 5, 14_000)
+    table.loc[(rng.random(len(table)) < 0.05) & (table.x1.abs() > 0.1), "x1"] *= 100
+    result = panels.model(table, "normal").fit()
     assert_allclose(result.params, [1, 0.5, 0, 0], atol=0.03)
     assert_allclose(result.scale, 1, atol=0.05)
 

@@ -23,7 +23,10 @@ def test_the_default_is_the_oracles_fit(penalty, standardize):
             penalty=penalty, standardize=standardize, spread="constant", allowance=False
         )
         kept = result.selected
-        same = restricted(draw, kept).fit(penalty=None, bandwidth=result.bandwidth)
+        # A given bandwidth has no Mallows' weights of its own.
+        mallows = result.record.fit.leverage_weights
+        same = PenalizedModalNLS(draw.y, draw.X[:, kept], draw.g, sampling_weights=mallows)
+        same = same.fit(penalty=None, bandwidth=result.bandwidth)
         assert_allclose(result.params[kept], same.params, rtol=1e-6)
         tuned = restricted(draw, kept).fit(penalty=None, spread="constant")
         assert_allclose(result.bse[kept], tuned.bse, rtol=1e-4)

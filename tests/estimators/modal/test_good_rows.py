@@ -50,9 +50,9 @@ def test_an_even_spread_stays_constant():
 
 @pytest.mark.parametrize("along", ["z", "f"])
 def test_row_scale_is_the_spread(rng, along, tmp_path):
-    data = pd.DataFrame({"x": rng.normal(size=3000), "z": rng.lognormal(0, 0.7, 3000)})
+    data = pd.DataFrame({"x": rng.normal(size=3000), "z": rng.normal(0, 0.7, 3000)})
     data["f"] = rng.choice(list("abc"), 3000)
-    truth = data.z if along == "z" else data.f.map({"a": 5.0, "b": 1.0, "c": 0.5})
+    truth = np.exp(data.z) if along == "z" else data.f.map({"a": 5.0, "b": 1.0, "c": 0.5})
     result = fit("y ~ x + z + f", data.assign(y=data.x + truth * rng.normal(size=3000))).fit()
     assert np.quantile(np.abs(np.log(result.row_scale / truth)), 0.9) < 0.15
     assert f"spread varies with {along}" in " ".join(result.summary().notes)
