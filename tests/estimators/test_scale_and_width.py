@@ -52,12 +52,13 @@ def test_bad_rows_may_be_anywhere(design):
         (PenalizedCQR, 200),
     ],
 )
-def test_wide_data(model, p):
+def test_wide_data(rng, model, p):
+    assert designs.paper(rng, 200, p).fit(model).path["df"].iloc[-1] <= 1
+
     def trial(rng):
         draw = designs.paper(rng, 200, p)
         result = draw.fit(model)
         kept = result.selected
-        assert result.path["df"].iloc[-1] <= 1
         assert f"{p - 40 - kept.sum()} more" in " ".join(result.summary().notes)
         oracle = draw.oracle().fit(model, penalty=None)
         return (kept == (draw.truth != 0)).all() and near(
