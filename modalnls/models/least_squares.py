@@ -14,7 +14,7 @@ from modalnls.models.parametric import PenalizedModel
 from modalnls.models.separation import find_separation
 from modalnls.postfit import arguments
 from modalnls.results.fitted import ResultsWrapper
-from modalnls.selection.forward import is_wide
+from modalnls.selection.forward import is_wide, too_wide
 
 
 class PenalizedNLS(PenalizedModel):
@@ -76,9 +76,11 @@ class PenalizedNLS(PenalizedModel):
         held_back = (
             type(penalty) in (Lasso, Bridge) and alpha not in ("auto", 0) and not standardize
         )
-        # With too few rows for every term, all the terms together would separate any data.
-        wide = penalty is not None and is_wide(len(data.y), terms)
-        free = terms.free(frozenset()) if held_back or wide else np.arange(terms.size)
+        searched = frozenset(() if held_back else range(len(terms)))
+        if penalty is not None and is_wide(len(data.y), terms):
+            # So many terms would separate any data. Only the large factors are sure to stay.
+            searched &= too_wide(len(data.y), terms)
+        free = terms.free(searched)
         if self.limits:
             free = free[(np.isinf(self.limits[0]) & np.isinf(self.limits[1]))[free]]
         beta = np.zeros(terms.size) if self.hint is None else self.hint

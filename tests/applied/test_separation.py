@@ -180,6 +180,18 @@ def test_rows_that_the_effects_separate_are_predicted_at_their_limit(rng, g):
     assert_allclose(result.predict(table[:4]), 0, atol=1e-12)
 
 
+@quiet
+def test_a_short_panels_dummies(rng):
+    table = pd.DataFrame({"unit": np.arange(120) // 2, "x": rng.normal(size=120)})
+    table["y"] = rng.poisson(0.7 * np.exp(0.5 * table.x))
+    dummies, absorbed = (
+        fit(f"y ~ x {effects}", table, expmodel, unpenalized=["x"]).fit(variance="poisson")
+        for effects in ("+ C(unit)", "| unit")
+    )
+    assert_array_equal(dummies.separated, table.groupby("unit").y.transform("sum") == 0)
+    assert_allclose(dummies.params["x"], absorbed.params["x"], rtol=1e-6)
+
+
 def test_a_column_that_only_the_zeros_determine(rng):
     """Among the positive rows it is the sum of two effects, but it does not separate the others."""
     table = pd.DataFrame(
