@@ -29,6 +29,7 @@ def pytest_configure(config):
     if getattr(config.option, "numprocesses", None):
         # The workers inherit this. Their BLAS threads would otherwise fight for the same cores.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+        config.option.dist = "worksteal"
     seeds.shift = config.getoption("--seed-shift")
     if seeds.shift < 0:
         raise pytest.UsageError("--seed-shift must not be negative")

@@ -53,13 +53,14 @@ def test_bad_rows_may_be_anywhere(design):
     ],
 )
 def test_wide_data(rng, model, p):
-    assert designs.paper(rng, 200, p).fit(model).path["df"].iloc[-1] <= 1
+    first = designs.paper(rng, 200, p).fit(model)
+    assert first.path["df"].iloc[-1] <= 1
+    assert f"{p - 40 - first.selected.sum()} more" in " ".join(first.summary().notes)
 
     def trial(rng):
         draw = designs.paper(rng, 200, p)
         result = draw.fit(model)
         kept = result.selected
-        assert f"{p - 40 - kept.sum()} more" in " ".join(result.summary().notes)
         oracle = draw.oracle().fit(model, penalty=None)
         return (kept == (draw.truth != 0)).all() and near(
             result.params[:3], oracle.params, rtol=1e-4

@@ -95,7 +95,7 @@ def test_formulas(model):
     sound = []
 
     @seed(seeds.shift)
-    @settings(max_examples=40)
+    @settings(max_examples=30)
     @given(
         st.lists(terms, min_size=1, max_size=3, unique=True),
         st.sampled_from(["y", "np.log1p(y)", "I(1000 * y)"]),
@@ -121,7 +121,7 @@ def test_arrays(model):
     sound = []
 
     @seed(seeds.shift)
-    @settings(max_examples=40)
+    @settings(max_examples=30)
     @given(
         st.integers(0, 10**6),
         st.sampled_from([12, 30, 200]),

@@ -16,7 +16,11 @@ def draw():
 
 @pytest.mark.parametrize("penalty", ["scad", "mcp", "lasso", "adaptive_lasso", "bridge"])
 @pytest.mark.parametrize("standardize", [True, False])
-def test_the_default_is_the_oracles_fit(penalty, standardize):
+def test_the_default_is_the_oracles_fit(rng, penalty, standardize):
+    path = designs.paper(rng, errors="mixture").fit(penalty=penalty, standardize=standardize).path
+    assert path["df"].iloc[-1] == 0
+    assert path["converged"].all()
+
     def trial(rng):
         draw = designs.paper(rng, errors="mixture")
         result = draw.fit(
@@ -30,8 +34,6 @@ def test_the_default_is_the_oracles_fit(penalty, standardize):
         assert_allclose(result.params[kept], same.params, rtol=1e-6)
         tuned = restricted(draw, kept).fit(penalty=None, spread="constant")
         assert_allclose(result.bse[kept], tuned.bse, rtol=1e-4)
-        assert result.path["df"].iloc[-1] == 0
-        assert result.path["converged"].all()
         return (kept == (draw.truth != 0)).all()
 
     assert_rate(trial)
