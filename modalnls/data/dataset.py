@@ -273,6 +273,7 @@ class Dataset:
     infinite : tuple of str
         The parameters that run off to fit them.
     separation_warning : str
+        The text that names those rows and parameters.
     """
 
     y: Floats

@@ -97,6 +97,11 @@ class Record:
         with np.errstate(all="ignore"):
             return self.known_errors or ErrorLaw.of(self.fit, self.procedure, self.outliers)
 
+    @property
+    def infinite(self) -> Mask:
+        """The parameters that separation sends to infinity."""
+        return np.array([name in self.data.infinite for name in self.layout.names], dtype=bool)
+
     def with_fit(self, fit: Fit, tuning_known: bool = False) -> "Record":
         """Put an unpenalized fit of the same rows in this one's place, with no allowance."""
         found = covariance(

@@ -91,7 +91,9 @@ def _weighed_down(fit: Fit) -> Mask:
 
 def leverage_note(record: Record) -> Iterator[str]:
     """Name the rows that a modal fit weighs down, if they would matter."""
-    far = _weighed_down(record.fit) & record.estimator.rejects
+    if not record.estimator.rejects:
+        return
+    far = _weighed_down(record.fit)
     if far.any() and not (found := _moves(record, far))[1].max() < _MATERIAL:
         yield (
             f"The fit gives little or no weight to {record.data.rows.listed(np.flatnonzero(far))}, "

@@ -55,7 +55,7 @@ class Reported:
         selected = parameters.selected(fit)[: parameters.size]
         known = np.union1d(fit.free, np.setdiff1d(covariance.dropped, covariance.twins))
         lost = parameters.touched(covariance.unidentified) | ("no index" in record.estimate.doubts)
-        lost |= np.array([name in record.data.infinite for name in record.layout.names], bool)
+        lost |= record.infinite
         return cls(
             record.layout.names,
             record.data.rows.labelled,

@@ -174,7 +174,7 @@ class Fitted(Estimates, ABC):
     @property
     def infinite(self) -> Mask:
         """The parameters that separation sends to infinity, whose values are no estimates."""
-        return np.array([name in self.record.data.infinite for name in self.names], dtype=bool)
+        return self.record.infinite
 
     @property
     def label(self) -> str:

@@ -25,7 +25,7 @@ _MOST_STEPS = 50
 # their price can vanish.
 _SURELY_DROPPED = 0.5
 # Along the path only the zeros matter, so the solver stops this many standard errors short.
-_TOLERANCE = 0.1
+_TOLERANCE, _MOST_ITERATIONS = 0.1, 50
 _MOST_ADMITTED = 20
 # Among more terms than this, dropping them one at a time would take most of a fit's time.
 _MANY_TERMS = 30
@@ -150,7 +150,7 @@ class Path:
                 self.rough_objective,
                 leaps=leaps,
                 tolerance=_TOLERANCE,
-                max_iterations=_MOST_STEPS,
+                max_iterations=_MOST_ITERATIONS,
             )
             yield alpha, solution
             start = solution.expansion
