@@ -18,6 +18,7 @@ STUDIES = (
     "limits",
     "inference",
     "intervals",
+    "curves",
     "panels",
     "applied",
     "instruments",

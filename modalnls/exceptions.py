@@ -70,6 +70,19 @@ class ExtrapolationWarning(ModalNLSWarning):
     """A prediction lies outside the range of the index that the functions were fitted on."""
 
 
+_THREAD = threading.local()
+
+
+class _InThisThread(type):
+    """A category that matches every warning, in a thread whose action it is named after."""
+
+    def __subclasscheck__(cls, category: type) -> bool:
+        return cls.__name__ == getattr(_THREAD, "action", None)
+
+
+_FILTERS = {a: (a, None, _InThisThread(a, (Warning,), {}), None, 0) for a in ("error", "ignore")}
+
+
 @contextmanager
 def thread_warnings(action: Literal["error", "ignore"]) -> Iterator[None]:
     """Raise or ignore the warnings of this thread alone.
@@ -77,20 +90,16 @@ def thread_warnings(action: Literal["error", "ignore"]) -> Iterator[None]:
     `catch_warnings` swaps the filters of the whole process, and two threads restore each other's.
     This adds one filter, whose category matches nothing in other threads, and takes it out again.
     """
-    owners = {threading.get_ident()}
-
-    class Local(type):
-        def __subclasscheck__(cls, category: type) -> bool:
-            return threading.get_ident() in owners
-
     filters: list[object] = warnings.filters  # type: ignore[assignment]
-    filters.insert(0, entry := (action, None, Local("Local", (Warning,), {}), None, 0))
+    filters.insert(0, _FILTERS[action])
+    before = getattr(_THREAD, "action", None)
+    _THREAD.action = action
     try:
         yield
     finally:
-        owners.clear()
+        _THREAD.action = before
         with suppress(ValueError):
-            filters.remove(entry)
+            filters.remove(_FILTERS[action])
 
 
 def listing(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:

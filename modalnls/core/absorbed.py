@@ -70,7 +70,8 @@ class Effects:
                 np.maximum(squares * reciprocal(projection.masses) ** 2 - shared, 0.0), 0.0
             ],
         )
-        return Effects(g, self.rows, dummies, within, dummies.expand(levels), projection)
+        offset = self.offset + dummies.expand(levels - self.g.levels[:-1])
+        return Effects(g, self.rows, dummies, within, offset, projection)
 
     def moved(self, step: Floats) -> "Effects":
         """Add `step` to the levels' effects."""

@@ -6,6 +6,8 @@ from modalnls._typing import Floats, Indices
 from modalnls.core.problem import Problem
 
 SEED = 20140701
+#: A search that keeps a parameter's sign goes down to this share of its start.
+NEAR_ZERO = 1e-12
 # Formulas are mostly written so that their parameters are positive.
 _NEGATIVE_SHARE = 0.25
 

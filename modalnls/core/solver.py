@@ -17,7 +17,7 @@ from modalnls.core.algebra import is_definite
 from modalnls.core.mstep import Shrinkage, m_step
 from modalnls.core.objective import Expansion, Objective
 from modalnls.core.problem import Problem
-from modalnls.core.ranges import SEED, plausible
+from modalnls.core.ranges import NEAR_ZERO, SEED, plausible
 
 #: Tolerances on the distance to the optimum, in standard errors: for what is reported, and for
 #: fits that only steer a search.
@@ -38,6 +38,9 @@ _VALLEY_AFTER = 8
 _SINGULAR, _REGULAR = 1e-14, 1e-8
 # Enough other points, on enough rows, for one of them to lie off any plateau.
 _PROBES, _PROBE_ROWS = 64, 200
+# A step that would change a kept sign stops at this share of the value, unless that leaves it
+# less than this share of its length.
+_TOWARDS_ZERO = 0.1
 # Unless progress is slow, a projection serves until the weights have changed by this share.
 _STALE = 0.1
 # Among many levels some always lie where two modes merge, and creep. So the tolerance is at
@@ -101,6 +104,7 @@ def solve(
     warm: bool = False,
     after: Solution | None = None,
     projects: bool = True,
+    checks: bool = True,
 ) -> Solution:
     """Go downhill from `start`, moving the parameters at the sorted positions `free`.
 
@@ -116,6 +120,8 @@ def solve(
         A solution for the same g and much the same rows, whose workspace is taken over.
     projects : bool
         False lets absorbed effects follow the slopes by the last projection, to first order.
+    checks : bool
+        False lets a plateau count as converged.
     """
     problem = objective.problem
     bounds = problem.bounds and (problem.bounds[0][free], problem.bounds[1][free])
@@ -133,7 +139,7 @@ def solve(
     if projects and tolerance < STALLED:
         walk.objective = walk.objective.projected(end, enough, np.inf)[0]
         end = walk.objective.expand(end.beta, free)
-    if converged and tolerance < LOOSE and problem.g.has_local_optima:
+    if checks and converged and tolerance < LOOSE and problem.g.has_local_optima:
         converged = not walk.is_on_plateau(end)
     return Solution(walk.objective.problem, end, converged, iterations, walk.workspace)
 
@@ -146,6 +152,9 @@ def is_on_plateau(problem: Problem, beta: Floats, free: Indices) -> bool:
         return False
     # A plateau is one even if the bounds allow nothing else.
     few = replace(problem.thinned(_PROBE_ROWS + 2 * len(free)), bounds=None)
+    few = replace(
+        few, bounds=few.signed_bounds(beta if few.g.signs is None else few.g.signs, NEAR_ZERO)
+    )
     for probe in plausible(few, beta, free, _PROBES, np.random.default_rng(SEED)):
         # The user never asked for this point, so a failure there proves nothing.
         with suppress(Exception):
@@ -198,10 +207,27 @@ class _Walk:
         return here
 
     def propose(self, here: Expansion, damping: Floats | None) -> tuple[Floats, float]:
-        """Return the M-step's point, and the squared length of the step in the Gram metric."""
+        """Return the M-step's point, and the squared length of the step in the Gram metric.
+
+        A parameter that is to keep its sign crosses zero only once little is to gain on this side.
+        """
         gram = here.gram if damping is None else here.gram + np.diag(damping)
+        beta, length = self._step(here, gram, self.bounds)
+        problem = self.objective.problem
+        if (signs := problem.g.signs) is not None and (beta * signs < 0)[
+            here.beta * signs > 0
+        ].any():
+            lower, upper = problem.signed_bounds(here.beta, _TOWARDS_ZERO)  # type: ignore[misc]
+            near, short = self._step(here, gram, (lower[self.free], upper[self.free]))
+            if short > _TOWARDS_ZERO**2 * length:
+                return near, short
+        return beta, length
+
+    def _step(
+        self, here: Expansion, gram: Floats, bounds: tuple[Floats, Floats] | None
+    ) -> tuple[Floats, float]:
         current = here.beta[self.free]
-        moved = m_step(gram, here.score, current, self.bounds, self.shrinkage)
+        moved = m_step(gram, here.score, current, bounds, self.shrinkage)
         beta = here.beta.copy()
         beta[self.free] = moved
         step = moved - current
@@ -222,7 +248,7 @@ class _Walk:
             # The difference of two sums is rounding here, but the scores are still exact.
             return 1 + (0.5 * float(step @ (here.score + there.score)) - modelled) / (0.5 * length)
         relief = self.penalty(here.beta) - self.penalty(there.beta)
-        return (fall + relief) / max(modelled + relief, 0.25 * length)
+        return (fall + relief) / max(modelled + relief, 0.25 * length, 1e-300)
 
     def is_negligible(self, here: Expansion, length: float, tolerance: float) -> bool:
         """Say whether a step of this squared length is within the tolerance, or rounding."""

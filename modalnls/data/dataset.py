@@ -1,6 +1,7 @@
 """The checked data of a model, and the link back to the user's rows."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +11,7 @@ import pandas as pd
 
 from modalnls._typing import Floats, Indices, Mask
 from modalnls.data.columns import LARGEST, as_numbers, constant_columns, describe_row
-from modalnls.data.factors import Factors, Interaction, Labels, WithLabels
+from modalnls.data.factors import Factors, Interaction, Labels
 from modalnls.data.tables import as_table, is_pandas
 from modalnls.exceptions import IdentificationError, listing, unknown
 from modalnls.functions.base import MeanFunction
@@ -53,6 +54,19 @@ class UserRows:
     def listed(self, positions: Indices, most: int = 8) -> str:
         """Name the first few of these used rows, and count the rest."""
         return listing([*map(self.describe, positions[:most]), *positions[most:]], most)
+
+    def has(self, name: str) -> bool:
+        """Say whether a column, or a level of the index, has this name."""
+        return self.table is not None and name in names_in(self.table)
+
+    def refuse_gaps(self) -> None:
+        """Refuse an unused row between used ones, which would break a whole series."""
+        if len(used := np.flatnonzero(self.used)) and not self.used[used[0] : used[-1]].all():
+            row = describe_row(self.index, int(used[0] + self.used[used[0] :].argmin()))
+            raise ValueError(
+                f"With whole_series=True the columns may have no gaps, but {row} is incomplete. "
+                "Fill it in, or drop it yourself if g does not need it."
+            )
 
     def align(self, values: Any, name: str) -> pd.Series:
         """Return one value for each used row, given a name, a Series or a sequence."""
@@ -198,6 +212,8 @@ class Term(NamedTuple):
     coding: tuple[tuple[Any, ...], Floats] | None = None
     #: The factors of the other terms, if it is a product or a power of them.
     made_of: frozenset[str] = frozenset()
+    #: Whether it is `offset(...)`, whose coefficient is 1.
+    offset: bool = False
 
 
 class Instruments(NamedTuple):
@@ -206,6 +222,42 @@ class Instruments(NamedTuple):
     endogenous: Indices
     Z: Floats
     names: list[str]
+
+
+class Offset(NamedTuple):
+    """The sum of `offset=` and the log of `exposure=`, and the column that each named, if any."""
+
+    values: Floats
+    columns: Mapping[str, str | None]
+
+
+def read_offset(rows: UserRows, given: Mapping[str, Any]) -> Floats:
+    """Return that sum for these rows, with NaN where a part is missing."""
+    total = np.zeros(len(rows.labels))
+    for keyword, argument in given.items():
+        number = np.isscalar(argument) and not isinstance(argument, str)
+        values = as_numbers(rows.align([argument] * len(total) if number else argument, keyword))
+        if (bad := (np.abs(values) > LARGEST) | ((values <= 0) & (keyword == "exposure"))).any():
+            kind, row = "positive" if keyword == "exposure" else "finite", int(bad.argmax())
+            raise ValueError(
+                f"{keyword} must be {kind}, but {rows.describe(row)} has {values[row]}."
+            )
+        total += np.log(values) if keyword == "exposure" else values
+    return total
+
+
+class WholeSeries(NamedTuple):
+    """The X that g is called with, which has the rows with no response too, and the used rows."""
+
+    X: Floats
+    used: Indices
+
+
+class NewRows(NamedTuple):
+    """New rows, and their `absorb`, `offset` and `exposure` if given apart. None is for typical."""
+
+    exog: Any
+    given: Mapping[str, Any] | None
 
 
 class Separation(NamedTuple):
@@ -262,8 +314,9 @@ class Dataset:
         Every column that a formula names, for the rows in use.
     weights_name : str or None
         The column of the weights, if they were given by name; new tables may have it too.
-    absorbed : Factors or None
-        The factors whose effects are absorbed. Their places follow X's columns when it is encoded.
+    offset, series, absorbed : Offset, WholeSeries, Factors, or None
+        When X is encoded, its columns are followed by the offset, by each row's place in the series
+        (-1 for a new row), and by its places among the absorbed levels.
     absorbed_columns : tuple of int
         The columns, but for a constant, that those effects leave nothing of.
     sampling : bool
@@ -288,6 +341,8 @@ class Dataset:
     variables: pd.DataFrame
     sources: dict[str, pd.Series] = field(default_factory=dict)
     weights_name: str | None = None
+    offset: Offset | None = None
+    series: WholeSeries | None = None
     absorbed: Factors | None = None
     absorbed_columns: tuple[int, ...] = ()
     instruments: Instruments | None = None
@@ -298,8 +353,16 @@ class Dataset:
 
     @property
     def typical(self) -> Floats:
-        """What follows X's columns in a row at an average absorbed level."""
-        return np.full(0 if self.absorbed is None else len(self.absorbed.levels), -1.0)
+        """What follows X's columns in a new row with the mean offset, at an average level."""
+        offset = [self.offset.values.mean()] if self.offset else []
+        count = bool(self.series) + (len(self.absorbed.levels) if self.absorbed else 0)
+        return np.array(offset + [-1.0] * count)
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        """The columns of the encoded X whose coefficient is 1."""
+        own = [int(term.positions[0]) for term in self.terms if term.offset]
+        return (*own, len(self.columns)) if self.offset else tuple(own)
 
     def without(self, separation: Separation) -> "Dataset":
         """Leave out the separated rows. The columns stay as they were built from all the rows."""
@@ -320,6 +383,8 @@ class Dataset:
             levels={k: places[v[kept[v]]] for k, v in self.levels.items() if kept[v].any()},
             rows=replace(self.rows, used=used),
             variables=self.variables[kept],
+            offset=self.offset and self.offset._replace(values=self.offset.values[kept]),
+            series=self.series and self.series._replace(used=self.series.used[kept]),
             absorbed=factors,
             instruments=self.instruments and self.instruments._replace(Z=self.instruments.Z[kept]),
             separated=self.separated | separated,
@@ -344,35 +409,50 @@ class Dataset:
 
     def encode(self, exog: Any) -> tuple[Floats, UserRows]:
         """Return X for the complete rows of new data, or for the rows in use if None."""
-        X, rows = self.X, UserRows.every(self.rows.labels, self.rows.labelled)
-        if exog is not None:
-            X, rows = self.encoder.encode(exog.exog if isinstance(exog, WithLabels) else exog)
-        if self.absorbed is None:
-            return X, rows
         if exog is None:
-            return np.hstack([X, self.absorbed.places.T]), rows
-        if isinstance(exog, WithLabels) and exog.labels is None:
-            return np.hstack([X, np.full((len(X), len(self.absorbed.levels)), -1.0)]), rows
-        names, every = (
-            list(self.absorbed.labels.columns),
-            replace(rows, used=np.ones_like(rows.used)),
-        )
-        if isinstance(exog, WithLabels):
-            columns = list(read_labels(exog.labels, every).columns.items())
-            if len(columns) != len(names):
-                raise ValueError(f"absorb must hold the labels of {listing(names)}.")
-            given = (
-                dict(columns)
-                if set(dict(columns)) == set(names)
-                else {n: c for n, (_, c) in zip(names, columns, strict=True)}
-            )
-        elif rows.table is not None and set(names) <= set(names_in(rows.table)):
-            given = {name: column_of(rows.table, name) for name in names}
-        else:
-            raise ValueError(f"The new rows need their {listing(names)}, as columns or in absorb=.")
-        places = self.absorbed.place(given)
-        used = rows.used & ~np.isnan(places).any(axis=1)
-        return np.hstack([X[used[rows.used]], places[used]]), replace(rows, used=used)
+            further = [self.offset and self.offset.values, self.series and self.series.used]
+            further += list(self.absorbed.places) if self.absorbed else []
+            own = [column for column in further if column is not None]
+            rows = UserRows.every(self.rows.labels, self.rows.labelled)
+            return np.column_stack([self.X, *own]) if own else self.X, rows
+        exog, given = exog if isinstance(exog, NewRows) else (exog, {})
+        X, rows = self.encoder.encode(exog)
+        if self.series:
+            rows.refuse_gaps()
+        if not (self.offset or self.series or self.absorbed):
+            return X, rows
+        if given is None:
+            return np.hstack([X, np.tile(self.typical, (len(X), 1))]), rows
+        every = replace(rows, used=np.ones_like(rows.used))
+        parts = [self._new_offset(every, given)] if self.offset else []
+        parts += [np.full(len(rows.used), -1.0)] * bool(self.series)
+        parts += [self._new_places(every, given.get("absorb"))] if self.absorbed else []
+        more = np.column_stack(parts)
+        used = rows.used & ~np.isnan(more).any(axis=1)
+        return np.hstack([X[used[rows.used]], more[used]]), replace(rows, used=used)
+
+    def _new_offset(self, rows: UserRows, given: Mapping[str, Any]) -> Floats:
+        assert self.offset is not None
+        for keyword, name in self.offset.columns.items():
+            if keyword not in given and not (name and rows.has(name)):
+                column = f"as the column {name!r} or " if name else ""
+                raise ValueError(f"The new rows need their {keyword}, {column}in {keyword}=.")
+        return read_offset(rows, {k: given.get(k, name) for k, name in self.offset.columns.items()})
+
+    def _new_places(self, rows: UserRows, absorb: Any) -> Floats:
+        assert self.absorbed is not None
+        names = list(self.absorbed.labels.columns)
+        if absorb is None:
+            if not all(map(rows.has, names)):
+                raise ValueError(
+                    f"The new rows need their {listing(names)}, as columns or in absorb=."
+                )
+            return self.absorbed.place({name: rows.align(name, "absorb") for name in names})
+        columns = read_labels(absorb, rows).columns
+        if len(columns) != len(names):
+            raise ValueError(f"absorb must hold the labels of {listing(names)}.")
+        by_position = dict(zip(names, columns.values(), strict=True))
+        return self.absorbed.place(columns if set(columns) == set(names) else by_position)
 
     def evaluate(self, g: MeanFunction, beta: Floats, exog: Any) -> Any:
         """Return g for each row of `exog`, with NaN for an incomplete one."""
@@ -399,5 +479,7 @@ class Dataset:
             separation_warning="",
             instruments=self.instruments
             and self.instruments._replace(Z=self.instruments.Z[:0].copy()),
+            offset=self.offset and self.offset._replace(values=y),
+            series=self.series and WholeSeries(X, np.arange(0)),
             absorbed=self.absorbed and self.absorbed.emptied(),
         )

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -31,13 +31,6 @@ class Labels(NamedTuple):
         """Keep these rows."""
         taken = {name: column[rows].reset_index(drop=True) for name, column in self.columns.items()}
         return self._replace(columns=taken)
-
-
-class WithLabels(NamedTuple):
-    """New rows with their labels given apart. With none, the rows are at an average level."""
-
-    exog: Any
-    labels: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +125,7 @@ class Factors:
                     f"The fit has no effect for {name} = {listing(given[unseen].unique(), 4)}, so "
                     f"{unseen.sum()} of {len(codes)} rows are predicted as NaN.",
                     ExtrapolationWarning,
-                    stacklevel=6,
+                    stacklevel=7,
                 )
             places.append(np.where(codes < 0, np.nan, first + codes))
             first += len(levels)

@@ -1,6 +1,6 @@
-"""Reading a model's rows together with the factors that it absorbs."""
+"""Reading a model's rows together with their offset, and the factors that it absorbs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +8,41 @@ import numpy as np
 
 from modalnls._typing import Mask
 from modalnls.data.columns import constant_columns, is_missing
-from modalnls.data.dataset import Dataset, read_labels
+from modalnls.data.dataset import Dataset, Offset, WholeSeries, read_labels, read_offset
 from modalnls.data.factors import Factors
 from modalnls.functions.index import Exponential
+
+
+def with_offset(
+    read: Callable[[Mask | None], Dataset],
+    given: Mapping[str, Any],
+    missing: str,
+    only: Mask | None,
+) -> Dataset:
+    """Read `only` some rows, or all, with the `offset` and `exposure` that are `given`."""
+    data = read(only)
+    if not (given := {keyword: value for keyword, value in given.items() if value is not None}):
+        return data
+    # A row that is dropped anyway may have any exposure, such as 0.
+    values = np.full(len(data.rows.used), np.nan)
+    values[data.rows.used] = read_offset(data.rows, given)
+    every = replace(data.rows, used=np.ones_like(data.rows.used))
+    gaps = {" or ".join(given): np.isnan(values) & data.rows.used}
+    if (used := every.complete(gaps, data.rows.used.astype(float), missing).used).sum() < len(
+        data.y
+    ):
+        data = read(used)
+    names = {keyword: name if isinstance(name, str) else None for keyword, name in given.items()}
+    return replace(data, offset=Offset(values[data.rows.used], names))
+
+
+def with_series(data: Dataset, exog: Any) -> Dataset:
+    """Add the whole series, which has every row of `exog` whose columns are complete."""
+    if data.rows.used.all():
+        return replace(data, series=WholeSeries(data.X, np.arange(len(data.y))))
+    X, rows = data.encoder.encode(exog)
+    rows.refuse_gaps()
+    return replace(data, series=WholeSeries(X, np.flatnonzero(data.rows.used[rows.used])))
 
 
 def read_panel(

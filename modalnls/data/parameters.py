@@ -65,7 +65,7 @@ class Layout:
             chosen[self.positions(name, argument)] = True
         return chosen
 
-    def positions(self, name: Any, argument: str) -> Indices:
+    def positions(self, name: Any, argument: str, kind: str = "name") -> Indices:
         """Return the parameters that one parameter's, term's or variable's name covers."""
         if not isinstance(name, str):
             raise TypeError(f"{argument} takes names, such as {self.names[-1]!r}, not {name!r}.")
@@ -75,17 +75,16 @@ class Layout:
         found = found or [term.positions for term in self.terms if name in term.aliases]
         if not found:
             known = dict.fromkeys([*(term.name for term in self.terms), *self.names])
-            raise ValueError(unknown(f"name in {argument}:", name, known))
+            raise ValueError(unknown(f"{kind} in {argument}:", name, known))
         return np.concatenate(found)
 
     def vector(self, values: Any, argument: str, default: Floats | None = None) -> Floats:
         """Read a sequence in order, or a dict or Series by name, with `default` for the rest."""
         if (named := by_name(values, argument)) is not None:
             vector = np.full(len(self.names), np.nan) if default is None else default.copy()
-            for name, value in named.items():
-                if name not in self.names:
-                    raise ValueError(unknown(f"parameter in {argument}:", name, self.names))
-                vector[self.names.index(name)] = value
+            # One level's own value comes after that of its whole term.
+            for name in sorted(named, key=self.names.__contains__):
+                vector[self.positions(name, argument, "parameter")] = named[name]
             if absent := [self.names[j] for j in np.flatnonzero(np.isnan(vector))]:
                 raise ValueError(f"{argument} lacks a value for {listing(map(repr, absent))}.")
             return vector
@@ -97,11 +96,9 @@ class Layout:
             )
         return vector
 
-    def bounds(self, bounds: Any) -> tuple[Floats, Floats] | None:
-        """Read `{name: (low, high)}`."""
-        if bounds is None:
-            return None
-        if not isinstance(bounds, Mapping):
+    def bounds(self, bounds: Any, fixed: Mapping[str, float]) -> tuple[Floats, Floats] | None:
+        """Read `{name: (low, high)}`. A fixed parameter's bounds are equal."""
+        if not isinstance(bounds := {} if bounds is None else bounds, Mapping):
             raise TypeError("bounds must be a dict such as {'b': (0, None)}, matched by name.")
         lower, upper = np.full(len(self.names), -np.inf), np.full(len(self.names), np.inf)
         for name, pair in bounds.items():
@@ -115,9 +112,16 @@ class Layout:
                     f"The bounds of {name!r} must be (low, high), not {pair!r}."
                 ) from None
             if not low < high:
-                raise ValueError(f"The lower bound of {name!r} must be below its upper bound.")
+                raise ValueError(
+                    f"The lower bound of {name!r} must be below its upper bound. To hold a "
+                    f"parameter at one value, pass fixed={{{name!r}: value}}."
+                )
             lower[positions], upper[positions] = low, high
-        return (lower, upper) if bounds else None
+        held, values = self.mask(fixed, "fixed"), self.vector(fixed, "fixed", np.zeros(len(lower)))
+        if outside := self.named(held & ((values < lower) | (values > upper))):
+            raise ValueError(f"{listing(map(repr, outside))} is fixed outside its bounds.")
+        lower[held] = upper[held] = values[held]
+        return (lower, upper) if bounds or fixed else None
 
 
 def by_name(values: Any, argument: str) -> dict[str, float] | None:
@@ -133,6 +137,13 @@ def by_name(values: Any, argument: str) -> dict[str, float] | None:
         if len(number) != 1:
             raise ValueError(f"{argument}[{name!r}] must be one number.")
         named[name] = float(number[0])
+    return named
+
+
+def read_fixed(fixed: Any) -> dict[str, float]:
+    """Read `fixed=`."""
+    if (named := by_name({} if fixed is None else fixed, "fixed")) is None:
+        raise TypeError(f"fixed must be a dict such as {{'b': 1.0}}, not {fixed!r}.")
     return named
 
 

@@ -91,6 +91,8 @@ def from_formulas(
     designs = {"index": Design(prepare(index), scope), "": Design(right, scope)}
     encoder = FormulaEncoder(scope, designs=designs)
     dataset = read_formula(left, encoder, weights, missing, drop_cols)
+    if dataset.offsets:
+        raise ValueError("PenalizedSIVC takes no offset. Subtract it on the left: I(y - x) ~ ...")
     parts = []
     for prefix, design in designs.items():
         # The index keeps patsy's intercept while it is built, so that factors lose one level.

@@ -15,6 +15,7 @@ from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
 from modalnls.core.solver import TIGHT
 from modalnls.estimators.descent import search_rows
+from modalnls.functions.base import made_up_for
 from modalnls.inference.equations import Equations
 
 #: A row with less weight than this has no say.
@@ -41,11 +42,12 @@ class Start:
 
     def guesses(self, problem: Problem, free: Indices) -> list[Floats]:
         """List the hint, then the mean function's own guesses, with the dropped parameters at 0."""
-        given = [] if self.hint is None else [self.hint]
+        g, given = problem.g, [] if self.hint is None else [self.hint]
         rows = problem.thinned(search_rows(len(free))).rows
-        guesses = [*given, *problem.g.guesses(rows.columns(), rows.y)] or [np.zeros(self.size)]
-        rest = np.where(marked(problem.fixed, self.size), problem.clip(np.zeros(self.size)), 0.0)
-        return [np.where(marked(free, self.size) & np.isfinite(b), b, rest) for b in guesses]
+        X = rows.columns()
+        guesses = [*given, *g.guesses(X, rows.y)] or [np.zeros(self.size)]
+        held = np.where(marked(problem.fixed, self.size), problem.clip(np.zeros(self.size)), 0.0)
+        return [made_up_for(g, X, guess, held, free) for guess in guesses]
 
 
 class TuningCurve(NamedTuple):

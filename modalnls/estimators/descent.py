@@ -1,6 +1,7 @@
 """The search for the best optimum of a loss, which survives a poor guess."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -12,6 +13,7 @@ from modalnls.core.algebra import median
 from modalnls.core.losses import Loss
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
+from modalnls.core.ranges import NEAR_ZERO
 from modalnls.core.solver import LOOSE, MAX_ITERATIONS, TIGHT, Solution, rank, solve
 from modalnls.estimators.projection import Effort, Projection, broadcasts, linear_parameters
 from modalnls.exceptions import EstimationError
@@ -95,14 +97,18 @@ def descend(
 ) -> Solution:
     """Go downhill from each guess, and from the best points of a wide search."""
     objective = Objective(problem, loss)
-
-    def run(beta: Floats) -> Solution:
-        return solve(objective, beta, free, tolerance=LOOSE, max_iterations=max_iterations)
-
+    run = partial(solve, objective, free=free, tolerance=LOOSE, max_iterations=max_iterations)
     best = reduce(_better, map(run, guesses))
     if not problem.g.has_local_optima and np.isfinite(best.loss):
         return best
-    best = _search(objective, run, best, problem.clip(guesses[0]), free)
+    # A sign that the descent has had to change is not kept.
+    hint = problem.clip(guesses[0])
+    signed = replace(
+        problem, bounds=problem.signed_bounds(hint * (best.beta * hint > 0), NEAR_ZERO)
+    )
+    found = _search(Objective(signed, loss), best, hint, free, max_iterations)
+    if found is not best:
+        best = found if problem.g.signs is None else run(found.beta)
     if not (flipped := best.beta * guesses[0] < 0).any():
         return best
     # Of two mirror-image solutions, the user means the one with the start's signs.
@@ -133,11 +139,7 @@ def _preferred(holder: Solution, rival: Solution) -> Solution:
 
 
 def _search(
-    objective: Objective,
-    run: Callable[[Floats], Solution],
-    best: Solution,
-    hint: Floats,
-    free: Indices,
+    objective: Objective, best: Solution, hint: Floats, free: Indices, max_iterations: int
 ) -> Solution:
     """Return `best`, or a better solution from elsewhere."""
     problem, sound, few = objective.problem, _is_sound(best), len(free) <= _FEW_PARAMETERS
@@ -161,7 +163,10 @@ def _search(
     found = best
     for effort in _efforts(len(others), broadcasts(problem) or not trusted):
         for point in search(effort)[: 1 if trusted else _FINALISTS]:
-            found = _preferred(found, run(point))
+            # The user never asked for this point, so any failure only rules it out.
+            with suppress(Exception):
+                end = solve(objective, point, free, tolerance=LOOSE, max_iterations=max_iterations)
+                found = _preferred(found, end)
         if _is_sound(found):
             break
     return _better(best, found, margin) if favoured else found

@@ -83,6 +83,8 @@ class Estimate:
         instrument, or because they could not be judged.
     doubts : tuple of str
         The reasons that there may be to doubt a single index's direction.
+    running_off : tuple of int
+        The parameters whose best value is infinite.
     selection : Procedure or None
         What led from the pilot to this fit, with the terms that it could drop.
     curvature : ndarray or None
@@ -102,13 +104,15 @@ class Estimate:
     doubts: tuple[str, ...] = ()
     selection: "Procedure | None" = field(default=None, repr=False)
     curvature: Floats | None = field(default=None, repr=False)
+    running_off: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Procedure:
     """Everything that one call of `fit` needs.
 
-    The last `hidden` parameters are the estimator's own, and are not reported.
+    The last `hidden` parameters are the estimator's own, and are not reported. The others are
+    reported as they are, unless there is a `parameter_map`.
     """
 
     problem: Problem
@@ -116,6 +120,7 @@ class Procedure:
     start: Start
     options: Options
     hidden: int = 0
+    parameter_map: ParameterMap | None = None
 
     @property
     def selects(self) -> bool:
@@ -129,7 +134,7 @@ class Procedure:
 
     def parameters(self, fit: Fit) -> ParameterMap:
         """Return the map from a fit's parameters to the reported ones."""
-        return ParameterMap(self.terms.size - self.hidden)
+        return self.parameter_map or ParameterMap(self.terms.size - self.hidden)
 
     def terms_of(self, fit: Fit) -> Terms:
         """Return the penalized terms among a fit's parameters."""
@@ -138,7 +143,9 @@ class Procedure:
     def is_feasible(self) -> bool:
         """Say whether there are rows enough."""
         wide = self.options.penalty is not None and is_wide(len(self.problem), self.terms)
-        return wide or max(len(self.problem) - self.problem.g.absorbed_df, 1) > self.terms.size
+        return wide or max(
+            len(self.problem) - self.problem.g.absorbed_df, 1
+        ) > self.terms.size - len(self.terms.fixed)
 
     def run(self) -> Estimate:
         """Estimate. Floating-point warnings are the caller's to silence."""

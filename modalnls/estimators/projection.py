@@ -118,10 +118,12 @@ class Projection:
         """Solve for the linear parameters, and return the points, residuals and losses."""
         problem, k = self.problem, len(self.linear)
         corners = np.repeat(points[:, None], k + 1, axis=1)
-        corners[:, :, self.linear] = np.eye(k + 1, k)
+        signs = problem.g.signs
+        units = np.ones(k) if signs is None else np.copysign(1.0, signs[self.linear] + 0.0)
+        corners[:, :, self.linear] = np.eye(k + 1, k) * units
         values = _values(problem, corners.reshape(-1, points.shape[1]))
         values = values.reshape(len(points), k + 1, -1)
-        basis = values[:, :k] - values[:, k:]
+        basis = (values[:, :k] - values[:, k:]) * units[:, None]
         target = problem.rows.y * problem.precision - values[:, k]
         points = points.copy()
         # Two reweighted passes keep outliers from ranking the points.

@@ -14,8 +14,7 @@ from modalnls.core.problem import Problem
 from modalnls.core.spread import PowerSpread
 from modalnls.estimators.base import Start
 from modalnls.estimators.least_squares import LeastSquares
-from modalnls.functions.base import Restricted
-from modalnls.functions.index import IndexFunction, regress
+from modalnls.functions.base import regress
 
 
 @dataclass(frozen=True)
@@ -31,14 +30,14 @@ class QuasiLikelihood(LeastSquares):
         return f"Quasi-{self.loss.family}"
 
     def pilot(self, problem: Problem, start: Start, free: Indices, tolerance: float) -> Fit:
-        g = problem.g.full if isinstance(problem.g, Restricted) else problem.g
-        if isinstance(g, IndexFunction) and (start.hint is None or len(problem.fixed)):
+        parts = None if problem.g.label_columns else problem.g.split()
+        if parts and (start.hint is None or len(problem.fixed)):
             # The mean function's own guesses are for a median, which here may be an end of the
             # range.
             X, hint = problem.thinned(10_000).rows.columns(), problem.clip(np.zeros(start.size))
-            level = np.nan_to_num(g.inverse(problem.rows.y.mean(keepdims=True)))
-            columns = problem.g.factored(X, hint, np.arange(start.size))[2]
-            hint[free] += regress(columns[:, free], level - columns @ hint)
+            level = np.nan_to_num(parts[0].inverse(problem.rows.y.mean(keepdims=True)))
+            index, columns = parts[1].linearize(X, hint, free)
+            hint[free] += regress(columns, level - index)
             start = replace(start, hint=hint)
         return super().pilot(problem, start, free, tolerance)
 

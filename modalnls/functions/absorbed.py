@@ -29,6 +29,8 @@ class Absorbed(MeanFunction):
         How many of the effects are identified.
     variances : ndarray
         Each effect's variance, in error variances.
+    offsets : tuple of int
+        The columns of X that enter the index with the coefficient 1.
     kept : ndarray or None
         In a restricted model, the positions of its parameters in the full one.
     """
@@ -40,18 +42,24 @@ class Absorbed(MeanFunction):
     levels: Floats
     slopes: Floats
     variances: Floats
+    offsets: tuple[int, ...] = ()
     kept: Indices | None = None
 
     has_local_optima = False
 
     @classmethod
     def of(
-        cls, inner: IndexFunction, columns: Indices, sizes: Sequence[int], rank: int
+        cls,
+        inner: IndexFunction,
+        columns: Indices,
+        sizes: Sequence[int],
+        rank: int,
+        offsets: tuple[int, ...],
     ) -> "Absorbed":
         """Start with every effect at zero."""
         zeros = np.zeros(sum(sizes) + 1)
         slopes = np.zeros((len(zeros), len(columns)))
-        return cls(inner, columns, tuple(sizes), rank, zeros, slopes, zeros)
+        return cls(inner, columns, tuple(sizes), rank, zeros, slopes, zeros, offsets)
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -88,7 +96,7 @@ class Absorbed(MeanFunction):
 
     def parts(self, X: Floats) -> tuple[Floats, Floats]:
         """Return the columns less their effects, and the rest of the index."""
-        within, offset = X.take(self.columns, axis=1), np.zeros(len(X))
+        within, offset = X.take(self.columns, axis=1), X[:, list(self.offsets)].sum(axis=1)
         for places in self.places(X):
             within -= self.slopes.take(places, axis=0)
             offset += self.levels.take(places)

@@ -10,10 +10,19 @@ from modalnls._typing import Floats, Indices
 
 
 class Parameter(NamedTuple):
-    """A parameter's name, and the column of X that it multiplies, if any."""
+    """A parameter's name, and the column of X that it multiplies, if any.
+
+    One that is `structural` is a part of a curve's form, although it has a column.
+    """
 
     name: str
     column: int | None = None
+    structural: bool = False
+
+    @property
+    def is_coefficient(self) -> bool:
+        """Whether it is a column's coefficient in an index, and no named parameter of a curve."""
+        return self.column is not None and not self.structural
 
 
 class MeanFunction(ABC):
@@ -34,6 +43,8 @@ class MeanFunction(ABC):
     ridge: Floats | None = None
     #: How many of X's last columns hold absorbed factors' levels.
     label_columns: int = 0
+    #: The start of each parameter whose sign is to be kept, and 0 for the others.
+    signs: Floats | None = None
 
     @abstractmethod
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:
@@ -69,7 +80,11 @@ class MeanFunction(ABC):
 
     def restricted(self, kept: Indices, size: int) -> "MeanFunction":
         """Hold all of its `size` parameters but those at `kept` at zero."""
-        return Restricted(self, kept, size)
+        return Restricted(self, kept, np.zeros(size))
+
+    def without_rows(self) -> "MeanFunction":
+        """Return this function, with none of the data that it may hold."""
+        return self
 
     @property
     def absorbed_df(self) -> int:
@@ -94,21 +109,28 @@ class MeanFunction(ABC):
 
 
 class Restricted(MeanFunction):
-    """A mean function with all but the parameters at `kept` held at zero."""
+    """A mean function with all but the parameters at `kept` held at their values in `held`."""
 
-    def __init__(self, full: MeanFunction, kept: Indices, size: int) -> None:
-        self.full, self.kept, self.size = full, kept, size
+    def __init__(self, full: MeanFunction, kept: Indices, held: Floats) -> None:
+        self.full, self.kept, self.held = full, kept, held
         self.name, self.has_local_optima = full.name, full.has_local_optima
         self.additive = full.additive
         self.ridge = None if full.ridge is None else full.ridge[:, kept]
+        self.signs = None if full.signs is None else full.signs[kept]
 
     def split(self) -> tuple[Any, MeanFunction] | None:
         parts = self.full.split()
-        return parts and (parts[0], Restricted(parts[1], self.kept, self.size))
+        return parts and (parts[0], Restricted(parts[1], self.kept, self.held))
+
+    def linear_blocks(self) -> list[slice]:
+        return self.full.linear_blocks()
+
+    def without_rows(self) -> MeanFunction:
+        return Restricted(self.full.without_rows(), self.kept, self.held)
 
     def embed(self, beta: Floats) -> Floats:
-        """Put the zeros back."""
-        padded = np.zeros(self.size)
+        """Put the held values back."""
+        padded = self.held.copy()
         padded[self.kept] = beta
         return padded
 
@@ -129,7 +151,8 @@ class Restricted(MeanFunction):
         return self.full.bend(X, self.embed(beta))
 
     def guesses(self, X: Floats, y: Floats) -> list[Floats]:
-        return [guess[self.kept] for guess in self.full.guesses(X, y)]
+        guesses = self.full.guesses(X, y)
+        return [made_up_for(self.full, X, b, self.held, self.kept)[self.kept] for b in guesses]
 
 
 class Shifted(MeanFunction):
@@ -140,6 +163,10 @@ class Shifted(MeanFunction):
         self.name, self.has_local_optima = inner.name, inner.has_local_optima
         self.additive = inner.additive
         self.ridge = None if inner.ridge is None else np.pad(inner.ridge, [(0, 0), (0, 1)])
+        self.signs = None if inner.signs is None else np.append(inner.signs, 0.0)
+
+    def without_rows(self) -> MeanFunction:
+        return Shifted(self.inner.without_rows(), self.size)
 
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:
         return [*self.inner.parameters(columns), Parameter("constant")]
@@ -161,3 +188,28 @@ class Shifted(MeanFunction):
 def take_columns(X: Floats, columns: Indices) -> Floats:
     """Return X's sorted `columns`, without a copy when they are all of them."""
     return X if len(columns) == X.shape[1] else X[:, columns]
+
+
+def regress(X: Floats, target: Floats) -> Floats:
+    """Least-squares coefficients that do not depend on the columns' units, even at low rank."""
+    gram = X.T @ X
+    size = np.sqrt(np.diag(gram))
+    size[size == 0] = 1.0
+    scaled = gram / size / size[:, None]
+    scaled.flat[:: len(size) + 1] += 1e-12
+    return np.linalg.solve(scaled, X.T @ target / size) / size
+
+
+def made_up_for(g: MeanFunction, X: Floats, guess: Floats, held: Floats, free: Indices) -> Floats:
+    """Keep a guess at `free`, and take the rest from `held`.
+
+    In an index, the free coefficients make up for the change, as far as their columns can.
+    """
+    beta = held.copy()
+    if beta.any() and not g.has_local_optima:
+        beta[free] = guess[free]
+        columns = g.factored(X, guess, np.arange(len(guess)))[2]
+        guess = guess.copy()
+        guess[free] += regress(columns[:, free], columns @ (guess - beta))
+    beta[free] = np.where(np.isfinite(guess), guess, held)[free]
+    return beta

@@ -6,9 +6,8 @@ import numpy as np
 
 from modalnls._typing import Floats
 from modalnls.exceptions import EstimationError
-from modalnls.functions.base import Parameter
+from modalnls.functions.base import Parameter, regress
 from modalnls.functions.expression import Expression, Program
-from modalnls.functions.index import regress
 
 # Limits on rate * x. Below the first, initial - asymptote is too small for the fit to tell the two
 # apart; above the second, the square of initial overflows.

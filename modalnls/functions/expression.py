@@ -45,6 +45,8 @@ _OPERATORS: dict[type, Operation] = {
     ast.Pow: _POWER,
     ast.USub: _unary(np.negative, lambda a, f: -1.0),
     ast.UAdd: _unary(np.positive, lambda a, f: 1.0),
+    ast.BitAnd: _comparison(np.logical_and),
+    ast.BitOr: _comparison(np.logical_or),
     ast.Lt: _comparison(np.less),
     ast.LtE: _comparison(np.less_equal),
     ast.Gt: _comparison(np.greater),
@@ -178,7 +180,8 @@ def _decode(node: ast.expr) -> tuple[Any, list[ast.expr]]:
             return FUNCTIONS[name], arguments
     raise FormulaError(
         f"Only arithmetic on numbers, columns and parameters is allowed, not {type(node).__name__}."
-        " Factors and other patsy terms go in a block such as {xb: x + C(f)}."
+        ' Write a parameter for each group as Vm[state], a test of a label as state == "a", and'
+        " patsy's terms in a block such as {xb: x + C(f)}."
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from modalnls._typing import Floats, Indices
-from modalnls.functions.base import MeanFunction, Parameter, take_columns
+from modalnls.functions.base import MeanFunction, Parameter, regress, take_columns
 
 # A start on the log scale is redone without the rows that it misses by this many median errors.
 _TRIM = 4.0
@@ -139,16 +139,6 @@ class ShiftedExponential(MeanFunction):
         shifted = np.r_[floor, expmodel.guesses(X, y - floor)[0]]
         # Without an intercept in the index, the curve passes through c + 1 at X = 0.
         return [shifted, np.r_[middle - 1, np.zeros(X.shape[1])]]
-
-
-def regress(X: Floats, target: Floats) -> Floats:
-    """Least-squares coefficients that do not depend on the columns' units, even at low rank."""
-    gram = X.T @ X
-    size = np.sqrt(np.diag(gram))
-    size[size == 0] = 1.0
-    scaled = gram / size / size[:, None]
-    scaled.flat[:: len(size) + 1] += 1e-12
-    return np.linalg.solve(scaled, X.T @ target / size) / size
 
 
 linear = Linear()

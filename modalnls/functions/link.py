@@ -8,8 +8,9 @@ import numpy as np
 
 from modalnls._typing import Floats
 from modalnls.exceptions import thread_warnings
+from modalnls.functions.base import regress
 from modalnls.functions.expression import FUNCTIONS
-from modalnls.functions.index import IndexFunction, regress
+from modalnls.functions.index import IndexFunction
 
 # The values of the index at which a link is probed.
 _PROBES = np.outer([1, -1], np.geomspace(1.1e-6, 1.1e9, 301)).ravel()

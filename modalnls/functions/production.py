@@ -1,16 +1,19 @@
 """Production functions. Their inputs are given in levels, and must be positive."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
 
 from modalnls._typing import Floats, Indices
-from modalnls.functions.base import MeanFunction, Parameter, take_columns
-from modalnls.functions.index import expmodel, regress
+from modalnls.functions.base import MeanFunction, Parameter, regress, take_columns
+from modalnls.functions.index import expmodel
 
 # Within this distance of rho = 0, the series is more accurate than the closed form.
 _SERIES_RANGE = 1e-3
+# The starts, whose elasticities of substitution are 1, 1/2, 1/6 and infinite.
+_RHOS = 0.0, 1.0, 5.0, -1.0
 
 
 class CobbDouglas(MeanFunction):
@@ -21,7 +24,8 @@ class CobbDouglas(MeanFunction):
     positive_inputs = True
 
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:
-        return [Parameter("A_" if "A" in columns else "A"), *expmodel.parameters(columns)]
+        exponents = [Parameter(name, j, structural=True) for j, name in enumerate(columns)]
+        return [Parameter("A_" if "A" in columns else "A"), *exponents]
 
     def value(self, X: Floats, beta: Floats) -> Floats:
         return beta[0] * np.exp(np.log(X) @ beta[1:])
@@ -37,8 +41,16 @@ class CobbDouglas(MeanFunction):
         return [np.r_[np.exp(guess[0]), guess[1:]] for guess in expmodel.guesses(logs, y)]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class LogCES(MeanFunction):
-    """a - v / rho * log(d * K**-rho + (1 - d) * L**-rho), which is Cobb-Douglas at rho = 0."""
+    """a - v / rho * log(d * K**-rho + (1 - d) * L**-rho), which is Cobb-Douglas at rho = 0.
+
+    With an `origin` it is normalized (Klump and de La Grandville 2000): the inputs' logarithms are
+    measured from there, and the last parameter is the logit of d. The solver then sees one problem
+    in any units, and d keeps its digits near 1.
+    """
+
+    origin: Floats | None = None
 
     name = "log_ces"
     takes_intercept = False
@@ -53,17 +65,39 @@ class LogCES(MeanFunction):
         return self.linearize(X, beta, np.arange(0))[0]
 
     def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
+        logs = np.log(X) if self.origin is None else np.log(X) - self.origin
+        value, jacobian = self._of_logs(logs, beta)
+        return value, take_columns(jacobian, free)
+
+    def _of_logs(self, logs: Floats, beta: Floats) -> tuple[Floats, Floats]:
         a, v, rho, d = beta
-        ratio = np.log(X[:, 0] / X[:, 1])
-        share, by_t, by_d = _effective_share(-rho * ratio, d)
-        inputs = np.log(X[:, 1]) + ratio * share
-        partials = [np.ones(len(X)), inputs, -v * ratio**2 * by_t, v * ratio * by_d]
-        return a + v * inputs, take_columns(np.column_stack(partials), free)
+        ratio = logs[:, 0] - logs[:, 1]
+        effective = _effective_share if self.origin is None else _effective_share_by_logit
+        share, by_t, by_d = effective(-rho * ratio, d)
+        inputs = logs[:, 1] + ratio * share
+        partials = [np.ones(len(logs)), inputs, -v * ratio**2 * by_t, v * ratio * by_d]
+        return a + v * inputs, np.column_stack(partials)
+
+    def shifted(self, beta: Floats, shift: Floats) -> tuple[Floats, Floats]:
+        """Return the normalized parameters for an origin so much further, and their Jacobian."""
+        level, slopes = self._of_logs(shift[None], beta)
+        jacobian = np.eye(len(beta))
+        jacobian[3, 2] = shift[1] - shift[0]
+        moved = jacobian @ beta
+        moved[0], jacobian[0] = level[0], slopes[0]
+        return moved, jacobian
+
+    @property
+    def has_local_optima(self) -> bool:  # type: ignore[override]
+        """The general search draws on the columns' values, so only the guesses are unit-free."""
+        return self.origin is None
 
     def guesses(self, X: Floats, y: Floats) -> list[Floats]:
-        a, first, second = regress(np.column_stack([np.ones(len(X)), np.log(X)]), y)
+        logs = np.log(X) if self.origin is None else np.log(X) - self.origin
+        a, first, second = regress(np.column_stack([np.ones(len(X)), logs]), y)
         d = np.clip(first / ((first + second) or 1.0), 0.1, 0.9)
-        return [np.array([a, first + second, rho, d]) for rho in (0.0, 1.0)]
+        d = d if self.origin is None else special.logit(d)
+        return [np.array([a, first + second, rho, d]) for rho in _RHOS]
 
 
 def _effective_share(t: Floats, d: float) -> tuple[Floats, Floats, Floats]:
@@ -80,6 +114,19 @@ def _effective_share(t: Floats, d: float) -> tuple[Floats, Floats, Floats]:
         np.where(small, second / 2 + t * (third / 3 + t * fourth / 8), by_t),
         special.exprel(t) / (1 + growth),
     )
+
+
+def _effective_share_by_logit(t: Floats, logit: float) -> tuple[Floats, Floats, Floats]:
+    """Do the same for the logit of d, with no overflow however large t is."""
+    d, moved = special.expit(logit), special.expit(logit + t)
+    near = np.array(_effective_share(np.clip(t, -1, 1), d))
+    near[2] *= d * special.expit(-logit)
+    safe = np.where(small := np.abs(t) < 1, 1.0, t)
+    share = (np.logaddexp(0, logit + t) - np.logaddexp(0, logit)) / safe
+    share, by_t, by_logit = np.where(
+        small, near, [share, (moved - share) / safe, (moved - d) / safe]
+    )
+    return share, by_t, by_logit
 
 
 class CES(LogCES):

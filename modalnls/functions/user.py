@@ -1,9 +1,10 @@
 """A mean function that the user wrote."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
-from copy import copy
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,67 +20,122 @@ _CHECKED_ROWS = 500
 _INSIDE_DOMAIN = ContextVar("inside_domain", default=False)
 
 
-class UserFunction(MeanFunction):
-    """Wrap `g(X, beta)` and, if given, `jac(X, beta)`.
+class _Evaluation(NamedTuple):
+    """g at one point, with the derivatives that have been taken there."""
 
-    Parameters
+    X: Floats
+    beta: bytes
+    value: Floats
+    derivatives: dict[int, Floats]
+
+
+@dataclass(eq=False, repr=False)
+class UserFunction(MeanFunction):
+    """`g(X, beta)` and, if given, `jac(X, beta)`. Their warnings at trial points are ignored.
+
+    Attributes
     ----------
-    g, jac : callable
-        Each receives X as a two-dimensional array, often a subset of its rows.
-    parameters : list of Parameter
+    listed : list of Parameter
         What `beta` holds.
+    series : ndarray or None
+        The X of a g that needs all the rows. The methods' X then ends with each row's place in it,
+        or with -1 in new rows, which are a series of their own.
+    analytic : bool
+        Whether derivatives come from a complex step.
     """
 
-    def __init__(
-        self, g: Callable[..., Any], jac: Callable[..., Any] | None, parameters: list[Parameter]
-    ) -> None:
-        self.g, self.given_jacobian, self._parameters = g, jac, parameters
-        self.name = getattr(g, "__name__", "callable").replace("<lambda>", "callable")
-        self.analytic = True
+    g: Callable[..., Any]
+    jac: Callable[..., Any] | None
+    listed: list[Parameter]
+    series: Floats | None = None
+    signs: Floats | None = None
+    analytic: bool = True
+    # The solver often returns to a point, and g may be slow.
+    _last: _Evaluation | None = field(default=None, init=False)
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return str(getattr(self.g, "__name__", "callable")).replace("<lambda>", "callable")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
 
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:
-        return self._parameters
+        return self.listed
+
+    def without_rows(self) -> "UserFunction":
+        return replace(self, series=None if self.series is None else np.zeros((0, 0)))
 
     def value(self, X: Floats, beta: Floats) -> Floats:
+        if _INSIDE_DOMAIN.get():
+            X, rows = self._inputs(X)
+            return self._evaluate(X, beta)[rows]
+        return self.linearize(X, beta, np.arange(0))[0]
+
+    def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
+        X, rows = self._inputs(X)
+        with thread_warnings("ignore"):
+            here = self._last
+            if not (here and here.beta == beta.tobytes() and np.array_equal(here.X, X)):
+                here = _Evaluation(X, beta.tobytes(), self._trial(X, beta), {})
+                if X is self.series or len(free):
+                    self._last = here._replace(X=X if X is self.series else X.copy())
+            value = here.value[rows].copy()
+            jacobian = np.zeros((len(value), len(free)), order="F")
+            if not len(free) or np.isnan(value).all():
+                return value, jacobian
+            if self.jac is not None:
+                return value, take_columns(self._jacobian(self.jac, X, beta), free)[rows]
+            for position, j in enumerate(free.tolist()):
+                if j not in here.derivatives:
+                    here.derivatives[j] = self._derivative(X, beta, j, here.value)
+                jacobian[:, position] = here.derivatives[j][rows]
+        return value, jacobian
+
+    def _inputs(self, X: Floats) -> tuple[Floats, Any]:
+        """Return what g is called with, and which of its values are meant."""
+        if self.series is None:
+            return X, slice(None)
+        if not len(X) or X[0, -1] < 0:
+            return X[:, :-1], slice(None)
+        return self.series, X[:, -1].astype(int)
+
+    def _trial(self, X: Floats, beta: Floats) -> Floats:
         try:
             return self._evaluate(X, beta)
         except (ArithmeticError, ValueError):
-            if _INSIDE_DOMAIN.get():
-                raise
             # The math module raises where numpy gives NaN: the step left g's domain.
             return np.full(len(X), np.nan)
 
-    def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
-        value = self.value(X, beta)
-        if np.isnan(value).all():
-            return value, np.zeros((len(X), len(free)))
-        if self.given_jacobian is not None:
-            return value, take_columns(self._jacobian(self.given_jacobian, X, beta), free)
-        jacobian = np.empty((len(X), len(free)), order="F")
-        for position, j in enumerate(free):
-            if self.analytic:
-                jacobian[:, position] = self._complex(X, beta, j)
-            else:
-                jacobian[:, position] = self._difference(X, beta, j, value)[0]
-        return value, jacobian
+    def _derivative(self, X: Floats, beta: Floats, j: int, value: Floats) -> Floats:
+        return (
+            self._complex(X, beta, j) if self.analytic else self._difference(X, beta, j, value)[0]
+        )
 
-    def check(self, X: Floats, beta: Floats) -> None:
-        """Refuse a g that fails, has the wrong shape, or lets rows depend on each other."""
-        advice = "It is called as g(X, beta), with X a two-dimensional numpy array"
+    def sample(self, X: Floats) -> Floats:
+        """Return enough of X to try g on."""
+        return X[:: len(X) // _CHECKED_ROWS + 1] if self.series is None else self.series
+
+    @thread_warnings("ignore")
+    def check(self, X: Floats, beta: Floats, call: str) -> None:
+        """Refuse a g that fails, has the wrong shape, or lets rows depend on each other unasked."""
+        X = X if self.series is None else self.series
         try:
             whole = np.asarray(self.g(_read_only(X), beta.copy()))
         except Exception as error:
             raise ValueError(
-                f"g failed at the start with {type(error).__name__}: {error}. {advice} and "
-                f"{len(beta)} parameters; `start` sets their number and values."
+                f"g failed at the start with {type(error).__name__}: {error}. It is called as "
+                f"{call} and {len(beta)} parameters; `start` sets their number and values."
             ) from error
         if whole.shape not in ((len(X),), (len(X), 1)):
             raise ValueError(f"g must return shape ({len(X)},), but returned {whole.shape}.")
         if whole.dtype.kind not in "fiub":
             raise TypeError(f"g must return real numbers, but returned {whole.dtype}.")
-        moved = nudge(X, beta, self._parameters)
+        if self.series is not None:
+            return
+        moved = nudge(X, beta, self.listed)
         rows = np.arange(len(X))[::-2][:1000]
-        expected = self.value(X, moved)[rows]
+        expected = self._trial(X, moved)[rows]
         try:
             gap = disagreement(self._evaluate(X[rows], moved), expected)
         except Exception:
@@ -87,41 +143,39 @@ class UserFunction(MeanFunction):
         if gap > 1e-9:
             raise ValueError(
                 "g must compute each row's value from that row of X alone, because it is also "
-                "called on subsets of the rows. Put outside arrays, lags and means in exog."
+                "called on subsets of the rows. If it needs all the rows in order, as an ODE or a "
+                "recursive lag does, pass whole_series=True. Put outside arrays and means in exog."
             )
 
+    @thread_warnings("ignore")
     def verified(self, X: Floats, beta: Floats) -> "UserFunction":
         """Return this function, or one that uses differences if the complex step fails here."""
-        if self.given_jacobian is None and not self.analytic:
+        if self.jac is None and not self.analytic:
             return self
-        X = X[:: len(X) // _CHECKED_ROWS + 1]
-        value = self.value(X, beta)
+        X = self.sample(X)
+        value = self._trial(X, beta)
         numeric = {}
         for j in range(len(beta)):
             derivative, error = self._difference(X, beta, j, value)
             # On a plateau differences are noise, and prove nothing.
             if error < 0.01 * _COMPLEX_TOLERANCE:
                 numeric[j] = derivative
-        if self.given_jacobian is not None:
-            self._check_jacobian(self._jacobian(self.given_jacobian, X, beta), numeric)
+        if self.jac is not None:
+            self._check_jacobian(self._jacobian(self.jac, X, beta), numeric)
             return self
-        try:
-            with thread_warnings("error"):
-                steps = [self._complex(X, beta, j) for j in range(len(beta))]
+        # Any failure on complex input only rules the complex step out.
+        with suppress(Exception), thread_warnings("error"):
+            steps = [self._complex(X, beta, j) for j in range(len(beta))]
             if all(disagreement(steps[j], d) < _COMPLEX_TOLERANCE for j, d in numeric.items()):
                 return self
-        except Exception:  # any failure on complex input only rules the complex step out
-            pass
-        replacement = copy(self)
-        replacement.analytic = False
-        return replacement
+        return replace(self, analytic=False)
 
     def _check_jacobian(self, given: Floats, numeric: dict[int, Floats]) -> None:
         for j, column in numeric.items():
             if not (gap := disagreement(given[:, j], column)) < _JAC_TOLERANCE:
                 raise ValueError(
                     f"jac disagrees with the numerical derivative of g for parameter "
-                    f"{self._parameters[j].name!r} (column {j}), by {gap:.2g} of its size."
+                    f"{self.listed[j].name!r} (column {j}), by {gap:.2g} of its size."
                 )
 
     def _evaluate(self, X: Floats, beta: Floats) -> Floats:
@@ -145,7 +199,7 @@ class UserFunction(MeanFunction):
         return complex_step(lambda b: np.asarray(self.g(rows, b)).reshape(len(X)), beta, j)
 
     def _difference(self, X: Floats, beta: Floats, j: int, value: Floats) -> tuple[Floats, float]:
-        return central_difference(lambda b: self.value(X, b), beta, j, value)
+        return central_difference(lambda b: self._trial(X, b), beta, j, value)
 
 
 def raise_own_error(g: MeanFunction, X: Floats, beta: Floats) -> None:

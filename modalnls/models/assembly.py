@@ -14,42 +14,37 @@ from modalnls.core.instruments.variables import InstrumentSet
 from modalnls.core.problem import Problem
 from modalnls.core.terms import Terms
 from modalnls.data.columns import constant_columns
-from modalnls.data.dataset import Dataset
+from modalnls.data.dataset import Dataset, WholeSeries
 from modalnls.data.formula.syntax import Brackets, as_call, cut_blocks, split_instruments
-from modalnls.data.parameters import Layout, by_name, finite_numbers
+from modalnls.data.panel import with_series
+from modalnls.data.parameters import Layout, by_name
 from modalnls.estimators.base import Start
 from modalnls.estimators.descent import search_rows
+from modalnls.estimators.parameters import NormalizedMap
+from modalnls.estimators.procedure import Procedure
 from modalnls.exceptions import IdentificationError, listing
 from modalnls.functions.absorbed import Absorbed
-from modalnls.functions.base import MeanFunction, Parameter
+from modalnls.functions.base import MeanFunction, Parameter, Restricted
 from modalnls.functions.catalogue import BUILT_INS
+from modalnls.functions.expression import Expression
 from modalnls.functions.index import IndexFunction, linear
-from modalnls.functions.user import UserFunction, nudge
+from modalnls.functions.production import LogCES
+from modalnls.functions.user import nudge
+from modalnls.postfit.arguments import flag
 
 _PROOF_ROWS = 20_000
 
 
 def mean_function(
-    g: Any, jac: Any, start: Any, data: Dataset, from_formula: bool
+    g: MeanFunction, start: Any, data: Dataset
 ) -> tuple[MeanFunction, list[Parameter]]:
-    """Return g as a MeanFunction, with its parameters under the names that `start` gives."""
-    if not callable(g):
-        raise TypeError(f"g must be a mean function, such as expmodel, or a callable, not {g!r}.")
-    if jac is not None and (isinstance(g, MeanFunction) or not callable(jac)):
-        raise TypeError("jac must be a callable, and goes with a callable g alone.")
-    named = by_name(start, "start")
-    if not isinstance(g, MeanFunction):
-        by_column = [Parameter(name, j) for j, name in enumerate(data.columns)]
-        if named is not None and not (from_formula and set(named) <= set(data.columns)):
-            parameters = [Parameter(name) for name in named]
-        elif named is None and start is not None:
-            count = len(finite_numbers(start, "start"))
-            parameters = [Parameter(f"b{j}") for j in range(count)]
-            parameters = by_column if count == len(by_column) else parameters
-        else:
-            parameters = by_column
-        return UserFunction(g, jac, parameters), parameters
-    parameters = g.parameters(data.columns)
+    """Return a built-in with any offset, and its parameters under the names that `start` gives."""
+    named, parameters = by_name(start, "start"), g.parameters(data.columns)
+    if data.offsets:
+        every = g.parameters(data.columns + ["offset"] * bool(data.offset))
+        held = np.array([parameter.column in data.offsets for parameter in every])
+        g = Restricted(g, np.flatnonzero(~held), held * 1.0)
+        parameters = g.parameters(data.columns)
     if g.positive_inputs and data.X.min() <= 0:
         row, column = np.argwhere(data.X <= 0)[0]
         raise ValueError(
@@ -61,10 +56,41 @@ def mean_function(
     return g, parameters
 
 
+def with_whole_series(data: Dataset, g: Any, wanted: Any, exog: Any) -> Dataset:
+    """Add the series if it is `wanted`. A file passes the one that it holds."""
+    if isinstance(wanted, WholeSeries):
+        return replace(data, series=wanted)
+    if not flag(wanted, "whole_series"):
+        return data
+    if isinstance(g, MeanFunction):
+        raise ValueError("whole_series=True is for a callable g. Write the model as a function.")
+    if data.instruments:
+        raise ValueError(
+            "whole_series=True takes no instruments. Write the model in terms of each row alone, "
+            "with its lags as columns."
+        )
+    return with_series(data, exog)
+
+
+def check_offset(g: Any, data: Dataset) -> None:
+    """Refuse an offset where g has no index to put it in."""
+    blocks = g.linear_blocks() if isinstance(g, MeanFunction) else []
+    if data.offset and isinstance(g, Expression) and blocks:
+        raise ValueError("Write the offset in its block, as in exp({xb: x + offset(log(n))}).")
+    if data.offsets and not blocks:
+        raise ValueError(
+            "An offset or exposure goes in a linear index, and this g has none. Make it a column, "
+            "and write it into the function, as in 'y ~ n * a * x**b'."
+        )
+    if data.offset and "exposure" in data.offset.columns and g.additive:
+        raise ValueError("exposure multiplies the mean, which needs g=expmodel. Or pass offset=.")
+
+
 def absorbing(g: MeanFunction, data: Dataset) -> tuple[Absorbed, Dataset]:
     """Put the effects into g's index, and leave out the columns that they absorb."""
     assert isinstance(g, IndexFunction) and data.absorbed is not None
-    factors, varying = data.absorbed, np.flatnonzero(~constant_columns(data.X))
+    factors = data.absorbed
+    varying = np.setdiff1d(np.flatnonzero(~constant_columns(data.X)), data.offsets)
     # Some of the units are enough to prove full rank; only a failure needs them all.
     units = factors.places[np.argmax(factors.sizes)]
     for step in dict.fromkeys([len(units) // _PROOF_ROWS + 1, 1]):
@@ -72,7 +98,8 @@ def absorbing(g: MeanFunction, data: Dataset) -> tuple[Absorbed, Dataset]:
         dummies, within = Dummies(factors.places[:, rows], factors.sizes), data.X[rows] - data.X[0]
         before = np.einsum("ij,ij->j", within, within)
         within -= dummies.expand(Projection(dummies, np.ones(len(rows))).regress(within))
-        columns = np.flatnonzero(np.einsum("ij,ij->j", within, within) > RANK_TOLERANCE**2 * before)
+        after = np.einsum("ij,ij->j", within, within)
+        columns = varying[(after > RANK_TOLERANCE**2 * before)[varying]]
         if len(columns) == len(varying) and not collinear_columns(within[:, columns]).any():
             break
     if len(varying) and not len(columns):
@@ -88,9 +115,8 @@ def absorbing(g: MeanFunction, data: Dataset) -> tuple[Absorbed, Dataset]:
                 f"Given the effects of {listing(factors.levels)}: {error}"
             ) from None
     lost = tuple(np.setdiff1d(varying, columns).tolist())
-    return Absorbed.of(g, columns, factors.sizes, factors.rank), replace(
-        data, absorbed_columns=lost
-    )
+    absorbed = Absorbed.of(g, columns, factors.sizes, factors.rank, data.offsets)
+    return absorbed, replace(data, absorbed_columns=lost)
 
 
 def endogenous(parameters: list[Parameter], data: Dataset) -> Mask:
@@ -100,8 +126,9 @@ def endogenous(parameters: list[Parameter], data: Dataset) -> Mask:
     if lost := [data.columns[j] for j in own if data.absorbed and j not in columns]:
         raise IdentificationError(f"The absorbed effects leave nothing of {listing(lost)}.")
     rest = [j for j in columns if j is not None and j not in own]
+    columns_used = [data.columns[j] for j in rest] + names
     both = replace(
-        data, X=np.hstack([data.X[:, rest], Z]), columns=[data.columns[j] for j in rest] + names
+        data, X=np.hstack([data.X[:, rest], Z]), columns=columns_used, terms=[], offset=None
     )
     if data.absorbed is None and len(Z) > len(both.columns):
         refuse_collinear(both.X, both.columns)
@@ -134,15 +161,54 @@ def instrumented(problem: Problem, start: Start, data: Dataset, every: list[Para
         change = np.abs(np.array(after) - before).max(axis=(0, 1))
         gradients = change < 1e-7 * np.abs(before).max(axis=0)
         constant = not constant_columns(data.X[:, exogenous]).any()
-        count = len(exogenous) + constant + Z.shape[1] + gradients.sum()
-        if count < start.size:
+        count = len(exogenous) + constant + Z.shape[1] + np.delete(gradients, problem.fixed).sum()
+        if count < (size := start.size - len(problem.fixed)):
             raise IdentificationError(
                 f"Too few instruments: with the exogenous columns and a constant there are {count} "
-                f"for {start.size} parameters. Add some, such as their squares."
+                f"for {size} parameters. Add some, such as their squares."
             )
     places = np.array([exogenous, [owners.get(j, -1) for j in exogenous]], dtype=int)
     found = InstrumentSet(Z, own, places[0], places[1], gradients)
     return replace(problem, rows=replace(problem.rows, instruments=found))
+
+
+def ces_origin(
+    g: MeanFunction, data: Dataset, terms: Terms, limits: tuple[Floats, Floats] | None
+) -> Floats | None:
+    """Return the origin at which a CES is normalized: its inputs' mean logarithms.
+
+    A restriction on a or d has a meaning only in the user's units, and so do instruments' moments.
+    """
+    if not isinstance(g, LogCES) or data.instruments or (terms.owner[[0, -1]] >= 0).any():
+        return None
+    if limits:
+        (a_low, *_, d_low), (a_high, *_, d_high) = limits
+        if np.isfinite([a_low, a_high]).any() or (d_low, d_high) not in [(0, 1), (-np.inf, np.inf)]:
+            return None
+    return np.asarray(np.log(data.X).mean(axis=0))
+
+
+def normalized(procedure: Procedure, origin: Floats) -> Procedure:
+    """Restate a CES, or its `refit()`, at this origin."""
+    problem, start, kept = procedure.problem, procedure.start, np.arange(procedure.terms.size)
+    plain: Any = problem.g
+    while isinstance(plain, Restricted):
+        plain, kept = plain.full, plain.kept[kept]
+    g = replace(plain, origin=origin)
+    parameters = NormalizedMap(len(kept), g, kept)
+    hint, exact = (b if b is None else parameters.inverse(b) for b in (start.hint, start.exact))
+    # The logit keeps d between 0 and 1.
+    bounds = problem.bounds and (
+        np.append(problem.bounds[0][:-1], -np.inf),
+        np.append(problem.bounds[1][:-1], np.inf),
+    )
+    g = g if plain is problem.g else g.restricted(kept, kept[-1] + 1)
+    return replace(
+        procedure,
+        problem=replace(problem, g=g, bounds=bounds),
+        start=replace(start, hint=hint, exact=exact),
+        parameter_map=parameters,
+    )
 
 
 def read_right_side(
@@ -166,14 +232,6 @@ def read_right_side(
         return None, expression, blocks, brackets
     terms, brackets = split_instruments(text)
     return BUILT_INS["linear"] if g is None else g, terms, {}, brackets
-
-
-def checked(g: MeanFunction, data: Dataset, beta: Floats) -> MeanFunction:
-    """Try a user's function at its start, and settle how it is differentiated."""
-    if not isinstance(g, UserFunction):
-        return g
-    g.check(data.X, beta)
-    return g.verified(data.X, nudge(data.X, beta, g.parameters(data.columns)))
 
 
 def penalized_terms(

@@ -134,6 +134,9 @@ class DataModel(Model):
         }
         if self.dataset.instruments:
             stand_ins |= {j: [] for j in self.dataset.instruments.endogenous.tolist()}
+        # An offset has no coefficient for a far row to move, and a row's number is no variable.
+        numbers = [len(self.dataset.columns)] * bool(self.dataset.series)
+        stand_ins |= {j: [] for j in (*self.dataset.offsets, *numbers)}
         return Start(
             size,
             categorical=[j for term in terms if term.coding for j in term.positions],

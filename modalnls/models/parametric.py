@@ -1,5 +1,6 @@
 """What the models with a given mean function share: the constructor, formulas, and the fit."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -8,30 +9,33 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from modalnls._typing import Indices, Mask
+from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.dummies import Dummies
 from modalnls.core.terms import Terms
 from modalnls.data.arrays import read_arrays, read_instrumented
 from modalnls.data.dataset import Dataset, Separation
 from modalnls.data.factors import Interaction
+from modalnls.data.formula.arithmetic import Arithmetic
 from modalnls.data.formula.design import Design
-from modalnls.data.formula.encoder import Arithmetic, FormulaEncoder, as_frame, read_formula
+from modalnls.data.formula.encoder import FormulaEncoder, as_frame, read_formula
 from modalnls.data.formula.instruments import read_with_instruments
 from modalnls.data.formula.scope import UNTYPED, Scope
 from modalnls.data.formula.syntax import split_absorbed, split_formula
-from modalnls.data.panel import read_panel
-from modalnls.data.parameters import Layout, by_name
+from modalnls.data.panel import read_panel, with_offset
+from modalnls.data.parameters import Layout, by_name, read_fixed
 from modalnls.data.tables import select_rows
 from modalnls.estimators.descent import UndefinedError
 from modalnls.estimators.procedure import Estimate, Options, Procedure
-from modalnls.exceptions import FormulaError, IdentificationError, listing
+from modalnls.exceptions import FormulaError, IdentificationError, listing, unknown
 from modalnls.functions.absorbed import Absorbed
-from modalnls.functions.base import MeanFunction
+from modalnls.functions.base import MeanFunction, Parameter, take_columns
 from modalnls.functions.index import IndexFunction, linear
 from modalnls.functions.user import UserFunction
 from modalnls.models import assembly
 from modalnls.models.base import DataModel, either_weights, formula_names
+from modalnls.models.callables import user_function
 from modalnls.models.separation import describe_separation
+from modalnls.postfit.held import running_off
 from modalnls.postfit.record import Record
 from modalnls.postfit.refits import narrowed
 from modalnls.results.base import Results
@@ -39,6 +43,20 @@ from modalnls.results.fitted import Fitted
 from modalnls.selection.untested import refuse_too_wide
 
 AnyModel = TypeVar("AnyModel", bound="PenalizedModel")
+# The keywords that `from_formula` passes on, and others that people try.
+_OPTIONS = ("jac", "bounds", "fixed", "penalized", "unpenalized", "focus")
+_MISPLACED = {
+    "p0": "Unknown keyword 'p0'. The starting values are start=.",
+    "sigma": "Unknown keyword 'sigma'. Pass weights=1 / sigma**2.",
+    **{
+        name: f"In a formula, {name!r} is no keyword. Write brackets: y ~ x + [d ~ z]."
+        for name in ("endogenous", "instruments")
+    },
+    **{
+        name: f"The keyword {name!r} belongs to fit(), not to the model."
+        for name in ("penalty", "alpha", "cov_type", "cov_kwds", "variance", "start_params")
+    },
+}
 
 
 class PenalizedModel(DataModel):
@@ -52,17 +70,21 @@ class PenalizedModel(DataModel):
         The columns. No constant is added.
     g : mean function or callable
         A built-in, or `g(X, beta)` returning n values. X is a two-dimensional array, often a
-        subset of the rows, so each row's value must depend on that row alone.
+        subset of the rows, so each row's value must depend on that row alone. A function with
+        other than two required arguments is called as `curve_fit` does, `g(x, a, b)`.
     jac : callable, optional
-        `jac(X, beta)`, the derivatives of a callable g, with a column for each parameter.
+        The derivatives of a callable g, with its arguments, and a column for each parameter.
     start : sequence or dict, optional
-        A hint to the search; a dict also names the parameters. A callable without it has one
-        parameter for each column.
+        A hint to the search; a dict also names the parameters. Without it, `g(X, beta)` has one
+        parameter for each column. The search keeps a callable's parameters to these signs.
     bounds : dict, optional
         `{name: (low, high)}`, with None for an open side.
+    fixed : dict, optional
+        `{name: value}`, for parameters that are held, and not estimated.
     penalized, unpenalized : list of str, optional
-        Parameters or terms. By default, a parameter is penalized if it belongs to a column that
-        varies. `penalized` replaces that set, and `unpenalized` takes from it.
+        Parameters or terms. By default, the coefficients of columns that vary are penalized, and a
+        curve's own parameters are not. `penalized` replaces that set, and `unpenalized` takes
+        from it.
     focus : list of str, optional
         The terms whose effect is the question. They are never dropped, and the controls that
         predict them are kept too (double selection), so that their intervals hold.
@@ -71,6 +93,11 @@ class PenalizedModel(DataModel):
         each row's score. For a survey's weights, use `sampling_weights`.
     sampling_weights : array_like or str, optional
         Inverse probabilities of inclusion. The fit estimates the whole population's.
+    offset, exposure : array_like or str, optional
+        Values, or their column's name. The offset, and the logarithm of the exposure, are added to
+        g's linear index with the coefficient 1.
+    whole_series : bool
+        Whether a callable g needs all the rows in their order, as an ODE or a recursive lag does.
     absorb : array_like, or a list of them, optional
         The labels of factors whose fixed effects are absorbed, inside the index of `linear`,
         `expmodel` or a `LinkModel`. Names of columns or index levels work too, as does "a:b".
@@ -97,11 +124,15 @@ class PenalizedModel(DataModel):
         jac: Any = None,
         start: Any = None,
         bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
+        fixed: Mapping[str, float] | None = None,
         penalized: Sequence[str] | None = None,
         unpenalized: Sequence[str] | None = None,
         focus: Sequence[str] | None = None,
         weights: Any = None,
         sampling_weights: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        whole_series: bool = False,
         absorb: Any = None,
         endogenous: Any = None,
         instruments: Any = None,
@@ -114,9 +145,10 @@ class PenalizedModel(DataModel):
             read = partial(
                 read_instrumented, endog, exog, endogenous, instruments, weights, missing
             )
-        data = read_panel(read, absorb, missing, g)
-        data = replace(data, sampling=sampling_weights is not None)
-        self._build(data, g, jac, start, bounds, penalized, unpenalized, focus)
+        read = partial(with_offset, read, {"offset": offset, "exposure": exposure}, missing)
+        data = replace(read_panel(read, absorb, missing, g), sampling=sampling_weights is not None)
+        data = assembly.with_whole_series(data, g, whole_series, exog)
+        self._build(data, g, start, jac, bounds, fixed, penalized, unpenalized, focus)
 
     @classmethod
     def _check_absorbing(cls, absorb: Any, g: Any) -> None:
@@ -130,20 +162,25 @@ class PenalizedModel(DataModel):
         self,
         data: Dataset,
         g: Any,
+        start: Any,
         jac: Any = None,
-        start: Any = None,
         bounds: Any = None,
+        fixed: Any = None,
         penalized: Any = None,
         unpenalized: Any = None,
         focus: Any = None,
     ) -> None:
-        function, parameters = assembly.mean_function(g, jac, start, data, self.formula is not None)
-        if data.absorbed is not None:
-            function, data = assembly.absorbing(function, data)
-            parameters = function.parameters(data.columns)
-        layout = Layout.of(parameters, data)
-        self.dataset, self.parameters, self.limits = data, parameters, layout.bounds(bounds)
-        chosen = np.array([p.column is not None for p in parameters], bool) & ~layout.intercepts
+        self.g, parameters, hint, data = self._mean_function(data, g, jac, start)
+        layout, self.fixed = Layout.of(parameters, data), read_fixed(fixed)
+        self.dataset, self.parameters = data, parameters
+        self.limits = layout.bounds(bounds, self.fixed)
+        self.bounded, held = layout.mask(bounds or (), "bounds"), layout.mask(self.fixed, "fixed")
+        self.hint = None if hint is None else layout.vector(hint, "start", np.zeros(len(held)))
+        self.has_start = start is not None
+        chosen = np.array([p.is_coefficient for p in parameters], bool)
+        if isinstance(self.g, UserFunction) and self.hint is not None and self.has_start:
+            self.g.signs = np.where(chosen | self.bounded | held, 0.0, self.hint)
+        chosen &= ~layout.intercepts
         if penalized is not None:
             chosen = layout.mask(penalized, "penalized")
         if unpenalized is not None:
@@ -157,13 +194,32 @@ class PenalizedModel(DataModel):
                 raise ValueError("Instruments work in PenalizedModalNLS and PenalizedNLS.")
             chosen = chosen & ~assembly.endogenous(parameters, data)
         in_focus = layout.mask(() if focus is None else focus, "focus")
-        self.terms = assembly.penalized_terms(layout, chosen & ~in_focus, in_focus, self.limits)
-        zeros = np.zeros(len(parameters))
-        with np.errstate(all="ignore"):
-            self.hint = None if start is None else layout.vector(start, "start", zeros)
-            beta = zeros if self.hint is None else self.hint
-            self.g: MeanFunction = assembly.checked(function, data, beta)
-        self._label(layout, int(layout.intercepts.any()))
+        if clash := layout.named(in_focus & held):
+            raise ValueError(f"{listing(map(repr, clash))} is both fixed and in focus.")
+        terms = assembly.penalized_terms(layout, chosen & ~in_focus & ~held, in_focus, self.limits)
+        self.terms = replace(terms, fixed=tuple(np.flatnonzero(held).tolist()))
+        self.origin = assembly.ces_origin(self.g, data, self.terms, self.limits)
+        self._label(layout, int((layout.intercepts & ~held).any()))
+
+    @np.errstate(all="ignore")
+    def _mean_function(
+        self, data: Dataset, g: Any, jac: Any, start: Any
+    ) -> tuple[MeanFunction, list[Parameter], Any, Dataset]:
+        """Return g as the solver takes it, its parameters, its start, and the data to fit."""
+        if not callable(g):
+            raise TypeError(
+                f"g must be a mean function, such as expmodel, or a callable, not {g!r}."
+            )
+        if jac is not None and (isinstance(g, MeanFunction) or not callable(jac)):
+            raise TypeError("jac must be a callable, and goes with a callable g alone.")
+        assembly.check_offset(g, data)
+        if isinstance(g, UserFunction) or not isinstance(g, MeanFunction):
+            g, start = user_function(g, jac, start, data, self.formula is not None)
+            return g, g.listed, start, data
+        if data.absorbed is None:
+            return *assembly.mean_function(g, start, data), start, data
+        g, data = assembly.absorbing(g, data)
+        return g, g.parameters(data.columns), start, data
 
     @classmethod
     def from_formula(
@@ -175,6 +231,9 @@ class PenalizedModel(DataModel):
         start: Any = None,
         weights: Any = None,
         sampling_weights: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        whole_series: bool = False,
         absorb: Any = None,
         missing: str = "drop",
         subset: Any = None,
@@ -190,12 +249,16 @@ class PenalizedModel(DataModel):
         formula : str
             With `g`, patsy terms whose design matrix g receives. With `start` or a block
             `{xb: terms}`, arithmetic on columns and parameters. With none of them, a linear model.
+            In arithmetic, `Vm[state]` is a parameter for each level. Among terms, `offset(x)` has
+            the coefficient 1.
             Factors to absorb follow a bar: `y ~ x | firm + industry:year`. Instruments go in
             brackets: `y ~ x + [d ~ z1 + z2]`, or after arithmetic, `y ~ a * d**b + [d ~ z1 + z2]`.
         data : DataFrame or dict
             The columns: a pandas, polars or Arrow table. An index's named levels count as columns.
-        g, start, weights, sampling_weights, absorb, missing, **options
-            As in the constructor, except that incomplete rows are dropped by default.
+        g, start, weights, sampling_weights, offset, exposure, whole_series, absorb, **options
+            As in the constructor.
+        missing : {"drop", "raise"}
+            Here incomplete rows are dropped by default.
         subset : array_like, optional
             The rows to use, as a mask or as labels: `data.loc[subset]`.
         drop_cols : list of str, optional
@@ -205,6 +268,9 @@ class PenalizedModel(DataModel):
         eval_env : int or patsy.EvalEnvironment, optional
             statsmodels' way to give the namespace: a depth in the call stack, or -1 for none.
         """
+        if stray := [name for name in options if name not in _OPTIONS]:
+            known = [*_OPTIONS, *list(inspect.signature(cls.from_formula).parameters)[2:-1]]
+            raise TypeError(_MISPLACED.get(stray[0]) or unknown("keyword", stray[0], known))
         left, right = split_formula(formula)
         namespace = formula_names(namespace, eval_env)
         whole, text = as_frame(data), f"{left} ~ {right}"
@@ -232,22 +298,27 @@ class PenalizedModel(DataModel):
             design = Design(right, scope, getattr(g, "takes_intercept", True))
             return read(FormulaEncoder(scope, designs={"": design}), only)
 
-        if g is None:
-            named = by_name({} if start is None else start, "start")
-            if named is None:
+        def read_arithmetic(only: Mask | None) -> Dataset:
+            nonlocal g
+            if (named := by_name({} if start is None else start, "start")) is None:
                 raise FormulaError(
                     "With a formula and no g, start must be a dict that names the parameters."
                 )
-            arithmetic = Arithmetic(right, blocks, list(named), Scope(table, namespace))
-            dataset = read(arithmetic.encoder)
-            g = arithmetic.function()
-        else:
-            dataset = read_panel(read_terms, absorb, missing, g)
+            names = [*named, *read_fixed(options.get("fixed"))]
+            arithmetic = Arithmetic(left, right, blocks, names, Scope(table, namespace))
+            g = arithmetic.function((found := read(arithmetic.encoder, only)).X)
+            return found
+
+        offsets = {"offset": offset, "exposure": exposure}
+        reader = partial(
+            with_offset, read_arithmetic if g is None else read_terms, offsets, missing
+        )
+        dataset = assembly.with_whole_series(
+            read_panel(reader, absorb, missing, g), g, whole_series, table
+        )
         model = cls.__new__(cls)
         model.formula = text
-        model._build(
-            dataset.drawn_from(whole, sampling_weights is not None), g, start=start, **options
-        )
+        model._build(dataset.drawn_from(whole, sampling_weights is not None), g, start, **options)
         return model
 
     def restricted(self: AnyModel, kept: Indices) -> AnyModel:
@@ -255,10 +326,11 @@ class PenalizedModel(DataModel):
         model = copy(self)
         model.g = self.g.restricted(kept, self.terms.size)
         model.unrestricted = self
-        model.terms, layout = Terms(len(kept)), self.layout.restricted(kept)
+        held = np.flatnonzero(np.isin(kept, self.terms.fixed))
+        model.terms, layout = Terms(len(kept), fixed=tuple(held)), self.layout.restricted(kept)
         model.limits = self.limits and (self.limits[0][kept], self.limits[1][kept])
         model.hint = None if self.hint is None else self.hint[kept]
-        model._label(layout, int(layout.intercepts.any()))
+        model._label(layout, int(np.delete(layout.intercepts, held).any()))
         return model
 
     def separated(self: AnyModel, found: Separation) -> AnyModel:
@@ -277,7 +349,7 @@ class PenalizedModel(DataModel):
             and (factors := data.absorbed)
             and self.dataset.absorbed
         ):
-            g = Absorbed.of(g.inner, g.columns, factors.sizes, factors.rank)
+            g = Absorbed.of(g.inner, g.columns, factors.sizes, factors.rank, g.offsets)
             levels = np.zeros(sum(factors.sizes))
             levels[factors.places] = found.effects[self.dataset.absorbed.places[:, found.kept]]
             model.g = replace(g, levels=Dummies(factors.places, factors.sizes).with_average(levels))
@@ -292,6 +364,7 @@ class PenalizedModel(DataModel):
 
     def without_data(self: AnyModel) -> AnyModel:
         model = super().without_data()
+        model.g = self.g.without_rows()
         model.separation = None
         return model
 
@@ -301,7 +374,7 @@ class PenalizedModel(DataModel):
         model = self.restricted(free[free < self.terms.size])
         procedure = model.procedure(whole.options)
         record = model.record(procedure, narrowed(whole, procedure), whole.covariance.only(free))
-        return model.results(replace(record, whole=whole))
+        return model.results(replace(record, whole=whole, profiled=whole.profiled))
 
     def predict(self, params: Any, exog: Any = None) -> Any:
         """Return g at `params` for `exog`, or for the rows that were fitted."""
@@ -309,12 +382,22 @@ class PenalizedModel(DataModel):
             raise ValueError("The absorbed effects are not among params. Use the result's predict.")
         return self.dataset.evaluate(self.g, self.layout.vector(params, "params"), exog)
 
+    def _read_start(self, start_params: Any) -> Floats:
+        """A fixed parameter need not be named."""
+        default = np.full(self.terms.size, np.nan)
+        default[list(self.terms.fixed)] = 0.0
+        beta = self.layout.vector(start_params, "start_params", default)
+        return np.where(default == 0, self.limits[0], beta) if self.limits else beta
+
     def procedure(self, options: Options) -> Procedure:
         start = replace(self._start(self.terms.size), hint=self.hint, exact=options.start_params)
         problem = replace(self._problem(self.g, options), bounds=self.limits)
         if self.dataset.instruments:
             problem = assembly.instrumented(problem, start, self.dataset, self.parameters)
-        return Procedure(problem, replace(self.terms, fixed=tuple(problem.fixed)), start, options)
+        procedure = Procedure(
+            problem, replace(self.terms, fixed=tuple(problem.fixed)), start, options
+        )
+        return procedure if self.origin is None else assembly.normalized(procedure, self.origin)
 
     def _run(self, options: Options) -> tuple[Procedure, Estimate]:
         # What the separated rows alone determine is no fault of the model.
@@ -324,8 +407,11 @@ class PenalizedModel(DataModel):
         if not (procedure if whole is self else whole.procedure(options)).is_feasible():
             effects = f" and {whole.g.absorbed_df} absorbed effects" * bool(self.g.absorbed_df)
             raise ValueError(f"Too few rows: {n} are left for {terms.size} parameters{effects}.")
+        parameters = whole.g.parameters(data.columns)
+        estimated = [p.column for j, p in enumerate(parameters) if j not in whole.terms.fixed]
         for block in self.g.linear_blocks() if n > terms.size else []:
-            assembly.refuse_collinear(data.X[:, block], data.columns[block])
+            own = np.array([j for j in range(len(data.columns))[block] if j in estimated], int)
+            assembly.refuse_collinear(take_columns(data.X, own), [data.columns[j] for j in own])
         if options.alpha is not None and data.instruments:
             raise ValueError(
                 'With instruments, alpha cannot be a number. Use "auto", or penalty=None.'
@@ -348,8 +434,23 @@ class PenalizedModel(DataModel):
             if (verified := self.g.verified(data.X, full.beta[: self.terms.size])) is not self.g:
                 self.g = verified
                 return self._run(options)
-            assembly.refuse_unused(procedure.problem.g, data.X, full, self.layout.names)
-        return procedure, result
+            assembly.refuse_unused(
+                procedure.problem.g, procedure.problem.rows.X, full, self.layout.names
+            )
+        return procedure, self._with_runaways(procedure, result)
+
+    def _with_runaways(self, procedure: Procedure, estimate: Estimate) -> Estimate:
+        """Find the named parameters that run off to infinity. Such a fit has not converged."""
+        fit, parameters = estimate.fit, self.g.parameters(self.dataset.columns)
+        named = np.intersect1d(fit.free, np.flatnonzero([not p.is_coefficient for p in parameters]))
+        if not len(named) or fit.moments or procedure.options.estimator.is_exact(fit):
+            return estimate
+        if not (
+            found := running_off(fit, procedure.start.guesses(fit.problem, fit.free)[0], named)
+        ):
+            return estimate
+        fit = replace(fit, solution=fit.solution._replace(converged=False))
+        return replace(estimate, fit=fit, running_off=tuple(found))
 
     def _undefined(self, procedure: Procedure) -> ValueError:
         problem, start, every = procedure.problem, procedure.start, np.arange(procedure.terms.size)

@@ -90,7 +90,10 @@ class PenalizedCQR(PenalizedModel):
         return super().predict(params, exog) + self._constants.get(key, latest)
 
     def results(self, record: Record) -> Fitted:
-        params, added = np.split(record.fit.beta, [self.terms.size])
+        params, added = (
+            record.parameters.values(record.fit.beta),
+            record.fit.beta[self.terms.size :],
+        )
         # A new dict, since the copies made by `refit` and `remove_data` share the old one.
         others = {key: value for key, value in self._constants.items() if key != params.tobytes()}
         self._constants = others | {params.tobytes(): float(added.sum())}
@@ -102,13 +105,15 @@ class PenalizedCQR(PenalizedModel):
         assert isinstance(options.estimator, CompositeQuantiles)
         if not options.estimator.adds_constant:
             return plain
-        bounds = self.limits and (np.r_[self.limits[0], -np.inf], np.r_[self.limits[1], np.inf])
-        hint, exact = (b if b is None else np.r_[b, 0.0] for b in (self.hint, options.start_params))
-        return Procedure(
-            replace(plain.problem, g=Shifted(self.g, size), bounds=bounds),
-            replace(self.terms, size=size + 1),
-            replace(plain.start, size=size + 1, hint=hint, exact=exact),
-            options,
+        limits = plain.problem.bounds
+        bounds = limits and (np.r_[limits[0], -np.inf], np.r_[limits[1], np.inf])
+        starts = plain.start.hint, plain.start.exact
+        hint, exact = (b if b is None else np.r_[b, 0.0] for b in starts)
+        return replace(
+            plain,
+            problem=replace(plain.problem, g=Shifted(plain.problem.g, size), bounds=bounds),
+            terms=replace(plain.terms, size=size + 1),
+            start=replace(plain.start, size=size + 1, hint=hint, exact=exact),
             hidden=1,
         )
 
@@ -122,8 +127,8 @@ def _has_constant(procedure: Procedure, parameters: list[Parameter]) -> bool:
     few = procedure.problem.thinned(search_rows(terms.size))
     X = few.rows.columns()
     beta = nudge(X, procedure.start.guesses(few, every)[0], parameters)
-    # With more columns than rows they span everything, and only the fixed ones count.
-    free = every if len(few) > terms.size + 1 else terms.free(frozenset())
+    # With more columns than rows they span everything, and only the unpenalized ones count.
+    free = terms.free(frozenset(range(len(terms)) if len(few) > terms.size + 1 else ()))
     jacobian = np.nan_to_num(few.g.linearize(X, beta, free)[1], posinf=0, neginf=0)
     return bool(factorize(np.column_stack([jacobian, np.ones(len(few))]))[2][-1])
 

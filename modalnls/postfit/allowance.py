@@ -82,7 +82,7 @@ def _responsible(found: Covariance, moves: Floats, terms: Terms) -> tuple[str, .
 def _candidates(fit: Fit, terms: Terms) -> Indices:
     """List the dropped parameters; if they are too many, those that predict a kept one."""
     kept, n = fit.free, len(fit.used)
-    dropped = np.flatnonzero(~marked(kept, terms.size))
+    dropped = np.flatnonzero(~marked(fit.selected, terms.size))
     if fit.problem.bounds is not None:
         # One that its bound holds at zero stays there with every term in.
         dropped = dropped[PartialScores.at(fit, terms, kept[:0], fit.beta).score[dropped] != 0]

@@ -37,12 +37,14 @@ def difference_errors(first: Record, second: Record) -> Floats:
     """Take the errors from both fits' scores, so that neither need be efficient."""
     kind = first.options.cov_type if first.options.cov_type.robust else CovarianceType()
     free = np.union1d(first.covariance.estimated, second.covariance.estimated)
+    free = free[free < first.parameters.size]
     gaps = np.zeros((len(first.fit.kept), len(free)))
     for sign, record in ((1, first), (-1, second)):
         fit, estimated = record.fit, record.covariance.estimated
         equations = kind.corrected(record.estimator.with_tuning(fit, Equations.of(fit, estimated)))
-        influence = equations.scores @ (equations.to_parameters @ inverse_bread(equations)).T
-        gaps[:, np.searchsorted(free, estimated)] += sign * influence
-    errors = np.full(len(first.fit.beta), np.nan)
+        steps = np.zeros((len(fit.beta), equations.basis.shape[1]))
+        steps[estimated] = equations.to_parameters @ inverse_bread(equations)
+        gaps += sign * equations.scores @ record.parameters.changes(fit.beta, steps)[free].T
+    errors = np.full(first.parameters.size, np.nan)
     errors[free] = np.sqrt(np.abs(kind.meat(equations.along(gaps, np.ones(len(gaps)))).diagonal()))
-    return errors[: first.parameters.size]
+    return errors

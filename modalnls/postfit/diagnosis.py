@@ -45,10 +45,18 @@ def diagnose(record: Record, particular: Iterable[ModalNLSWarning]) -> list[Moda
 
 
 def _convergence(record: Record) -> Iterator[ModalNLSWarning]:
-    if not record.fit.solution.converged:
+    if names := listing(record.solver_names[j] for j in record.estimate.running_off):
+        yield ConvergenceWarning(
+            f"The estimate of {names} runs off towards infinity, or the end of its range: the fit "
+            "goes on improving that way, so the value shown is only where it stopped. The data "
+            "suit a limiting form of the curve. Fit that form, or use fixed= or bounds=."
+        )
+    elif not record.fit.solution.converged:
+        signs = " The search keeps the start's signs." * bool(np.any(record.fit.problem.g.signs))
         yield ConvergenceWarning(
             "The fit did not converge: the optimality conditions do not hold at this estimate. "
             "Try another start or bounds, and check that the data can determine each parameter."
+            + signs
         )
 
 
@@ -59,11 +67,11 @@ def parameter_findings(record: Record) -> Iterator[ModalNLSWarning]:
         yield IdentificationWarning(text)
     if lost.any() and (finding := _separation(record)):
         yield finding
-    elif names := record.named(lost):
+    elif names := record.named(lost & (not record.estimate.running_off)):
         problem = "are not separately identified" if len(names) > 1 else "is not identified"
         yield IdentificationWarning(
             f"{listing(names)} {problem}: other values give the same fit, so there is no "
-            "standard error. Remove or fix a parameter, or try another start."
+            "standard error. Remove a parameter or hold it with fixed=, or try another start."
         )
     elif names := record.named(_collinear_before_selection(record)):
         yield IdentificationWarning(

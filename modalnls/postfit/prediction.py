@@ -8,7 +8,7 @@ from statsmodels.regression._prediction import PredictionResults
 
 from modalnls._typing import Floats
 from modalnls.core.spread import SpreadModel
-from modalnls.data.dataset import UserRows, names_in, read_weights
+from modalnls.data.dataset import UserRows, read_weights
 from modalnls.functions.index import linear
 from modalnls.postfit.record import Record
 
@@ -23,8 +23,8 @@ def row_weights(record: Record, rows: UserRows, weights: Any, own: bool) -> Floa
     data = record.data
     if weights is None and record.options.sampling:
         return 1.0
-    if weights is None and rows.table is not None and data.weights_name is not None:
-        weights = data.weights_name if data.weights_name in names_in(rows.table) else None
+    if weights is None and data.weights_name is not None and rows.has(data.weights_name):
+        weights = data.weights_name
     if np.isscalar(weights) and not isinstance(weights, str):
         weights = np.full(len(rows.labels), weights)
     precision = data.weights if own and weights is None else read_weights(rows, weights)

@@ -47,6 +47,8 @@ class Record:
         `outliers`, as they were saved.
     symmetric_bands : bool
         Whether bands are the fit plus and minus its error, as in files before format 5.
+    profiled : bool
+        Whether a curve's default intervals are profiled. In files before format 6 they are not.
     """
 
     data: Dataset
@@ -62,6 +64,7 @@ class Record:
     controls: int = 0
     known_outliers: Mask | None = None
     symmetric_bands: bool = False
+    profiled: bool = True
 
     @property
     def fit(self) -> Fit:
@@ -129,13 +132,22 @@ class Record:
             found = replace(
                 found, allowance=old.allowance, responsible=old.responsible, ramp=old.ramp
             )
-        return replace(self, procedure=procedure, covariance=found, known_errors=None, whole=whole)
+        return replace(
+            self,
+            procedure=procedure,
+            covariance=found,
+            known_errors=None,
+            whole=whole,
+            profiled=True,
+        )
 
     def without_rows(self) -> "Record":
         """Return what estimates, tests and new predictions need, with no row of the data."""
         data, fit, freedom = self.data.emptied(), self.fit, self.covariance.freedom.without_rows()
         nothing: Floats = np.zeros(0)
-        problem = Problem(fit.problem.g, Rows.of(data.y, data.encode(None)[0]), fit.problem.bounds)
+        problem = Problem(
+            fit.problem.g.without_rows(), Rows.of(data.y, data.encode(None)[0]), fit.problem.bounds
+        )
         solution = Solution(
             problem, fit.solution.expansion._replace(fitted=nothing), fit.solution.converged
         )

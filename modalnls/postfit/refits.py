@@ -37,6 +37,7 @@ def unpenalized(record: Record) -> Record:
         controls=0,
         known_outliers=None,
         symmetric_bands=False,
+        profiled=True,
     )
 
 

@@ -30,7 +30,9 @@ class Reported:
         The dropped parameters that the variance does not allow for, or cannot tell apart.
     unidentified, unseen : ndarray of bool
         The parameters that the data, or the covariance type, leave without a variance.
-    fixed : dict
+    fixed : ndarray of bool
+        The parameters that the user holds at a value. They may be a part of a hypothesis.
+    without_error : dict
         Other kept parameters that have no error, by the reason.
     to_estimated : callable
         Takes contrasts of these parameters to the solver's estimated ones, which `covariance` has.
@@ -45,7 +47,8 @@ class Reported:
     ignored: Mask
     unidentified: Mask
     unseen: Mask
-    fixed: dict[str, Mask]
+    fixed: Mask
+    without_error: dict[str, Mask]
     to_estimated: Callable[[Floats], Floats]
 
     @classmethod
@@ -66,7 +69,8 @@ class Reported:
             ~parameters.selected(replace(fit, free=known))[: parameters.size],
             selected & lost,
             selected & parameters.touched(covariance.unseen),
-            parameters.fixed(fit),
+            parameters.fixed(fit) & ~record.infinite,
+            parameters.without_error(fit),
             partial(_to_estimated, parameters, fit.beta, covariance.estimated),
         )
 
@@ -112,7 +116,7 @@ class Reported:
         """Why some parameters have no standard error, in words that follow their names."""
         return {
             "was dropped by selection. To test it, name it in focus=[...]": self.ignored,
-            **self.fixed,
+            **self.without_error,
             "rests on a single cluster or row, so this covariance gives it no error": self.unseen,
             "is not identified": self.unidentified,
         }
@@ -120,7 +124,7 @@ class Reported:
     @cached_property
     def errors(self) -> Floats:
         """The standard errors, with NaN where there is none."""
-        missing = np.any([~self.selected, *self.untestable.values()], axis=0)
+        missing = np.any([~self.selected, self.fixed, *self.untestable.values()], axis=0)
         return np.where(missing, np.nan, self.variance.errors)
 
     def refuse_untestable(self, involved: Mask) -> None:
@@ -128,6 +132,13 @@ class Reported:
         for reason, where in self.untestable.items():
             if (names := np.array(self.names, dtype=object)[involved & where]).size:
                 raise ValueError(f"{listing(map(repr, names))} {reason}.")
+
+    def refuse_contrasts(self, contrasts: Floats) -> None:
+        """Refuse contrasts that involve such a parameter, or none that is estimated."""
+        self.refuse_untestable(np.asarray(contrasts.any(axis=0)))
+        if (known := contrasts[~contrasts[:, ~self.fixed].any(axis=1)].any(axis=0)).any():
+            names = listing(repr(self.names[j]) for j in np.flatnonzero(known))
+            raise ValueError(f"{names} is fixed, so there is nothing to test.")
 
     def delta(self, function: Any) -> tuple[list[str], Floats, Floats, Floats | float]:
         """Return the labels, values, errors and degrees of freedom of expressions or a callable."""
@@ -141,7 +152,7 @@ class Reported:
                 effect, gradient = (np.array(part) for part in zip(*parts, strict=True))
         if not np.isfinite(effect).all() or not np.isfinite(gradient).all():
             raise ValueError("The function, or its derivative, is not finite at the estimate.")
-        self.refuse_untestable(np.asarray(gradient.any(axis=0)))
+        self.refuse_contrasts(gradient)
         return labels, effect, self.variance.of(gradient).errors, self.df_of(gradient)
 
     def _differentiate_callable(self, function: Callable[..., Any]) -> tuple[Floats, Floats]:

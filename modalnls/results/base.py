@@ -1,6 +1,6 @@
 """The results of the models whose mean function is given."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,17 +10,20 @@ from scipy import stats
 from statsmodels.regression._prediction import PredictionResults
 from statsmodels.stats.contrast import ContrastResults
 
-from modalnls._typing import Floats
-from modalnls.data.factors import WithLabels
+from modalnls._typing import Floats, Mask
+from modalnls.data.dataset import NewRows
 from modalnls.exceptions import ModalNLSWarning
 from modalnls.functions.absorbed import Absorbed
 from modalnls.inference.checks import FormTest, reset_test
 from modalnls.postfit import comparison, prediction, refits
+from modalnls.postfit.anderson_rubin import AndersonRubin
 from modalnls.postfit.diagnosis import parameter_findings
 from modalnls.postfit.instruments import InstrumentTests, instrument_tests
+from modalnls.postfit.profile import Profile, profiles
 from modalnls.postfit.reported import Reported
-from modalnls.results import plots
 from modalnls.results.fitted import Fitted
+from modalnls.results.plots import diagnostics
+from modalnls.results.render import check_level
 from modalnls.results.summary import Report, parametric_report
 
 if TYPE_CHECKING:
@@ -35,6 +38,44 @@ class Results(Fitted):
 
     def _report(self) -> Report:
         return parametric_report(self)
+
+    @cached_property
+    def _profiles(self) -> dict[int, Profile]:
+        """The profiles that have been asked for, by the parameter's position."""
+        return {}
+
+    def profiles(self, chosen: Mask) -> dict[int, Profile]:
+        """Return the profiles of the chosen parameters that have a standard error."""
+        if self.record.data.instruments:
+            raise ValueError('Instruments leave no loss to profile. Use method="anderson-rubin".')
+        known = self._profiles
+        wanted = np.flatnonzero(chosen & (self.bse > 0) & (not self.exact)).tolist()
+        if new := [j for j in wanted if j not in known]:
+            self._require_data()
+            known |= profiles(self.record, self.reported, new)
+        return {j: known[j] for j in wanted}
+
+    @cached_property
+    def profiled(self) -> Mask:
+        """The parameters whose default intervals and p-values are profiled."""
+        record = self.record
+        if record.data.instruments or not record.profiled or self.exact:
+            return np.zeros(len(self.names), dtype=bool)
+        parameters = self.model.g.parameters(record.data.columns)
+        return np.array([not p.is_coefficient for p in parameters], dtype=bool) & (self.bse > 0)
+
+    def inverted_tests(self, method: str) -> Mapping[int, AndersonRubin | Profile]:
+        if method == "profile":
+            return self.profiles(self.selected)
+        if method == "auto" and self.profiled.any():
+            return self.profiles(self.profiled)
+        return super().inverted_tests(method)
+
+    def remove_data(self) -> None:
+        self.inverted_tests("auto")
+        for profile in self._profiles.values():
+            profile.release()
+        super().remove_data()
 
     @property
     def xi(self) -> Any:
@@ -51,17 +92,22 @@ class Results(Fitted):
 
     def _on_selected(self, matrix: Floats) -> Any:
         covariance = self.record.covariance
-        names = [self.names[j] for j in covariance.estimated if j < len(self.names)]
-        matrix = covariance.concentrated(matrix, len(names))
+        shown = covariance.estimated[covariance.estimated < len(self.names)]
+        names = [self.names[j] for j in shown]
+        steps = np.eye(len(self.record.fit.beta))[:, shown]
+        with np.errstate(all="ignore"):
+            changes = self.record.parameters.changes(self.record.fit.beta, steps)[shown]
+            sizes = np.abs(changes).max(axis=1, initial=1e-300)
+            back = np.linalg.pinv(changes / sizes[:, None]) / sizes
+        matrix = back.T @ covariance.concentrated(matrix, len(names)) @ back
         return pd.DataFrame(matrix, names, names) if self.reported.labelled else matrix
 
     @property
     def path_params(self) -> pd.DataFrame:
         """The penalized solution at each alpha of `path`."""
         alphas = pd.Index(self.trace.alphas, name="alpha")
-        return pd.DataFrame(
-            self.trace.params[:, : len(self.names)], index=alphas, columns=self.names
-        )
+        params = list(map(self.record.parameters.values, self.trace.params))
+        return pd.DataFrame(params, index=alphas, columns=self.names)
 
     @property
     def separated(self) -> Any:
@@ -80,16 +126,25 @@ class Results(Fitted):
             record = self.record
             return reset_test(record.fit, record.covariance.estimated, record.options.cov_type)
 
-    def predict(self, exog: Any = None, *, absorb: Any = None) -> Any:
+    def predict(
+        self, exog: Any = None, *, absorb: Any = None, offset: Any = None, exposure: Any = None
+    ) -> Any:
         """Return the fit for new rows, matching columns by name; NaN where a row is incomplete.
 
-        `absorb` gives the rows' absorbed levels, unless `exog` has them as columns.
+        `absorb`, `offset` and `exposure` are the new rows' own. They may be left out if the model
+        named them as columns, and `exog` has those. With `whole_series`, `exog` is a new series.
         """
-        exog = self._with_labels(exog, absorb)
+        exog = self._new_rows(exog, absorb=absorb, offset=offset, exposure=exposure)
         return self.record.data.evaluate(self.record.fit.problem.g, self.record.fit.beta, exog)
 
     def get_prediction(
-        self, exog: Any = None, weights: Any = None, *, absorb: Any = None
+        self,
+        exog: Any = None,
+        weights: Any = None,
+        *,
+        absorb: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
     ) -> PredictionResults:
         """Predict with confidence bands and prediction intervals; see its `summary_frame()`.
 
@@ -98,12 +153,16 @@ class Results(Fitted):
         precision weights; by default, the column that the model's `weights` named, or without it
         the median of those fitted.
         """
-        return prediction.predict(self.record, self._with_labels(exog, absorb), weights)
+        exog = self._new_rows(exog, absorb=absorb, offset=offset, exposure=exposure)
+        return prediction.predict(self.record, exog, weights)
 
-    def _with_labels(self, exog: Any, absorb: Any) -> Any:
-        if absorb is not None and (exog is None or self.record.data.absorbed is None):
-            raise ValueError("absorb goes with new rows, for a model that absorbs effects.")
-        return exog if absorb is None else WithLabels(exog, absorb)
+    def _new_rows(self, exog: Any, **keywords: Any) -> Any:
+        data = self.record.data
+        given = {keyword: value for keyword, value in keywords.items() if value is not None}
+        fitted = [*["absorb"] * bool(data.absorbed), *(data.offset.columns if data.offset else ())]
+        if stray := [keyword for keyword in given if exog is None or keyword not in fitted]:
+            raise ValueError(f"{stray[0]} goes with new rows, for a model that has {stray[0]}=.")
+        return NewRows(exog, given) if given else exog
 
     @cached_property
     def instrument_tests(self) -> InstrumentTests | None:
@@ -183,4 +242,19 @@ class Results(Fitted):
         """Plot the penalized coefficients and the criterion against alpha."""
         self._require_data()
         with np.errstate(all="ignore"):
-            return plots.plot_path(self)
+            return diagnostics.plot_path(self)
+
+    def plot_profile(self, names: Any = None, alpha: float = 0.05) -> "Figure":
+        """Plot each parameter's profile, tau, beside the straight line of Wald's interval.
+
+        `names` lists parameters or terms; by default, those that `conf_int` profiles, or else all.
+        Dots mark the limits at the level 1 - `alpha`.
+        """
+        chosen = self.profiled if self.profiled.any() else self.selected
+        found = self.profiles(chosen if names is None else self.layout.mask(names, "names"))
+        if not found:
+            raise ValueError(
+                "None of these parameters has a standard error, so none has a profile."
+            )
+        by_name = {self.names[j]: profile for j, profile in found.items()}
+        return diagnostics.plot_profiles(by_name, check_level(alpha))

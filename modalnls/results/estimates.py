@@ -1,6 +1,7 @@
 """Named estimates with a covariance: errors, intervals and tests."""
 
 import warnings
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -16,11 +17,12 @@ from modalnls.data.parameters import Layout
 from modalnls.exceptions import WeakInstrumentWarning, listing, unknown
 from modalnls.postfit.anderson_rubin import AndersonRubin
 from modalnls.postfit.arguments import choice
+from modalnls.postfit.profile import Profile
 from modalnls.postfit.reported import Reported
 from modalnls.results.contrasts import ContrastResults, MultiCompResult, WaldTestResults
 from modalnls.results.render import check_level, number
 
-_METHODS = ["auto", "wald", "anderson-rubin"]
+_METHODS = ["auto", "wald", "profile", "anderson-rubin"]
 
 
 class Estimates(LikelihoodModelResults):
@@ -75,22 +77,28 @@ class Estimates(LikelihoodModelResults):
             pvalues[j] = test.pvalue()
         return np.asarray(pvalues)
 
-    def inverted_tests(self, method: str) -> dict[int, AndersonRubin]:
+    def inverted_tests(self, method: str) -> Mapping[int, AndersonRubin | Profile]:
         """Return the tests that replace Wald's under this method, by the parameter's position."""
         return {}
 
     def conf_int(self, alpha: float = 0.05, *, method: str = "auto") -> Floats:
         """Return each parameter's lower and upper limit at the level 1 - `alpha`.
 
-        `method` is "wald", "anderson-rubin" for the endogenous rows of a fit with instruments, or
-        "auto", which is the latter for one endogenous column with a first-stage F below 10. An open
-        end is infinite. A set in several pieces is given by its outer ends, with a warning.
+        `method` is "wald", "profile", or "anderson-rubin" for the endogenous rows of a fit with
+        instruments. "auto" profiles a curve's named parameters, and is Wald's for the columns of an
+        index, but Anderson and Rubin's for one endogenous column with a first-stage F below 10. An
+        open end is infinite, or the parameter's bound. A set in several pieces is given by its
+        outer ends, with a warning.
         """
         half = -special.stdtrit(self.df_params, check_level(alpha) / 2) * self.bse
         limits = np.column_stack([self.params - half, self.params + half])
         for j, test in self.inverted_tests(choice(method, "method", _METHODS)).items():
             limits[j] = test.limits(alpha)
-            if method != "auto" and len(test.pieces(alpha)) != 1:
+            if (
+                method != "auto"
+                and isinstance(test, AndersonRubin)
+                and len(test.pieces(alpha)) != 1
+            ):
                 message = describe_set(self.names[j], test, alpha)
                 warnings.warn(message, WeakInstrumentWarning, stacklevel=3)
         return limits
@@ -112,7 +120,7 @@ class Estimates(LikelihoodModelResults):
             parsed = patsy.DesignInfo(self.names).linear_constraint(hypothesis)
         except patsy.PatsyError as error:
             raise ValueError(f"{error}\nThe parameters are {listing(self.names, 20)}.") from None
-        self.reported.refuse_untestable(parsed.coefs.any(axis=0))
+        self.reported.refuse_contrasts(parsed.coefs)
         return parsed.coefs, parsed.constants[:, 0]
 
     def _standardized(self, hypothesis: Any) -> tuple[Floats, Floats]:
@@ -209,7 +217,7 @@ class Estimates(LikelihoodModelResults):
         `combine_terms` tests all the terms whose names contain a text, dropped ones included.
         """
         identity = np.eye(len(self.names))
-        untestable = np.any(list(self.reported.untestable.values()), axis=0)
+        untestable = np.any([self.reported.fixed, *self.reported.untestable.values()], axis=0)
         terms = [term for term in self.layout.terms if not untestable[term.positions].any()]
         kept = [term for term in terms if self.selected[term.positions].all()]
         tests = [(t.name, identity[t.positions]) for t in kept if len(t.positions) > skip_single]

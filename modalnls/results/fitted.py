@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -23,14 +23,18 @@ from modalnls.postfit.anderson_rubin import AndersonRubin, anderson_rubin, is_de
 from modalnls.postfit.dependence import covariance_type, read_clusters
 from modalnls.postfit.diagnosis import diagnose
 from modalnls.postfit.margins.table import marginal_effects
+from modalnls.postfit.profile import Profile
 from modalnls.postfit.record import Record
 from modalnls.postfit.refits import put_back, with_every_term
 from modalnls.postfit.reported import Reported
 from modalnls.postfit.resampling import replicates
-from modalnls.results import coefficient_plot, fit_plot, maketables, plots, stargazer
+from modalnls.results import maketables, stargazer
 from modalnls.results.bootstrap import Bootstrap, tabulate
 from modalnls.results.estimates import Estimates
 from modalnls.results.margins import MarginalEffects
+from modalnls.results.plots import diagnostics
+from modalnls.results.plots.coefficients import plot_coefficients
+from modalnls.results.plots.fit import plot_fit
 from modalnls.results.render import Summary, check_level
 from modalnls.results.summary import Report, summarize, warning_notes
 
@@ -137,7 +141,9 @@ class Fitted(Estimates, ABC):
         self._require_data()
         return {} if self.exact else anderson_rubin(self.record)
 
-    def inverted_tests(self, method: str) -> dict[int, AndersonRubin]:
+    def inverted_tests(self, method: str) -> Mapping[int, AndersonRubin | Profile]:
+        if method == "profile":
+            raise ValueError('A single index has no profiles. Use method="wald", or bootstrap().')
         if method == "wald":
             return {}
         return (
@@ -237,6 +243,7 @@ class Fitted(Estimates, ABC):
         """What selection adds to `cov_params()`, on the selected parameters not on a bound."""
         reported = self.reported
         shown = reported.selected & ~self.record.parameters.touched(self.record.fit.on_bound())
+        shown &= ~reported.fixed
         added = reported.variance.mapped(lambda root: root[shown]).added(reported.shares[shown])
         names = np.array(self.names, dtype=object)[shown]
         return pd.DataFrame(added, names, names) if reported.labelled else added
@@ -341,7 +348,7 @@ class Fitted(Estimates, ABC):
         """
         self._require_data()
         with np.errstate(all="ignore"):
-            return fit_plot.plot_fit(self, x, alpha)
+            return plot_fit(self, x, alpha)
 
     def plot_coefficients(self, names: Any = None, alpha: float = 0.05) -> "Figure":
         """Plot the estimates with their intervals.
@@ -350,13 +357,13 @@ class Fitted(Estimates, ABC):
         product with a variable, is drawn along its levels with the reference at zero, as in an
         event study.
         """
-        return coefficient_plot.plot_coefficients(self, names, alpha)
+        return plot_coefficients(self, names, alpha)
 
     def plot_diagnostics(self) -> "Figure":
         """Plot the residuals, the weights against leverage, and the bandwidth's curve."""
         self._require_data()
         with np.errstate(all="ignore"):
-            return plots.plot_diagnostics(self)
+            return diagnostics.plot_diagnostics(self)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the fit, and the columns that it used, to a file for :func:`modalnls.load`."""

@@ -35,11 +35,19 @@ class QuantileResults(Results):
             for values in (loss.weights, loss.offsets + constant)
         )
 
-    def predict(self, exog: Any = None, quantile: float | None = None) -> Any:  # type: ignore[override]
+    def predict(  # type: ignore[override]
+        self,
+        exog: Any = None,
+        quantile: float | None = None,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> Any:
         """Return the centre of the fitted quantiles for new rows, or one of those quantiles.
 
         A quantile's distance from the centre follows the row's weight, as in `get_prediction`.
         """
+        exog = self._new_rows(exog, offset=offset, exposure=exposure)
         if quantile is None:
             return super().predict(exog)
         (match,) = np.nonzero(np.isclose(self.quantiles, quantile))

@@ -16,8 +16,9 @@ from modalnls.exceptions import ExtrapolationWarning, ModalNLSWarning, listing
 from modalnls.postfit import prediction
 from modalnls.postfit.record import Record
 from modalnls.postfit.single_index import Bands, function_values, index_findings
-from modalnls.results import plots, summary
+from modalnls.results import summary
 from modalnls.results.fitted import Fitted
+from modalnls.results.plots import diagnostics
 from modalnls.results.render import Table, number
 
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ class IndexResults(Fitted):
         limits = self._bands.limits(grid, self.quantile(alpha))
         curves = [function_values(self.record, grid), *limits]
         names = [self.function_names[k] for k in kept]
-        return plots.plot_curves(names, grid, [table[:, kept] for table in curves], rug)
+        return diagnostics.plot_curves(names, grid, [table[:, kept] for table in curves], rug)
 
     def remove_data(self) -> None:
         """Let go of every row. Estimates, functions, bands and new predictions remain."""

@@ -66,9 +66,14 @@ def parametric_report(results: "Results") -> Report:
     notes = [*warning_notes(results), *_form_notes(results), *leverage_note(results.record)]
     notes += _instrument_notes(results)
     notes += [*dropped_notes(results), *_least_squares_notes(results), *reading_notes(results)]
+    if (profiled := results.profiled).any():
+        every = (profiled | np.isnan(results.bse)).all()
+        names = "" if every else f" of {listing(results.layout.named(profiled))}"
+        notes.append(f"Intervals and p-values{names} are profiled; see plot_profile().")
     notes += _selection_notes(results)
     notes += [*_model_notes(results), *method_notes(results)]
     marks = {
+        "fixed": results.reported.fixed,
         "at bound": results.record.fit.on_bound(),
         "one row": results.record.covariance.one_row,
         "Anderson-Rubin": marked(list(results.default_tests), len(results.names)),
@@ -169,6 +174,11 @@ def _model_notes(results: "Results") -> Iterator[str]:
     model = results.model
     if model.g.name == "formula":
         yield f"Formula: {model.formula}"
+    if offset := model.dataset.offset:
+        given = (f"{kind} ({name})" if name else kind for kind, name in offset.columns.items())
+        yield f"The index includes the {' and the '.join(given)}, with the coefficient 1."
+    if names := listing(term.name for term in model.dataset.terms if term.offset):
+        yield f"The index includes {names}, with the coefficient 1."
     if model.dataset.absorbed is not None:
         yield from _absorbed_notes(results, model.dataset.absorbed)
     elif model.absorbs and isinstance(model.g, IndexFunction):

@@ -246,7 +246,7 @@ def _call(name: str, arguments: list[_Bound], keywords: dict[Any, _Bound]) -> _B
         _require(len(parts) <= getattr(ufunc, "nin", 2) and not (name == "pow" and keywords))
         return _arithmetic(name, parts, by_numpy=name != "pow")
     match name:
-        case "I":
+        case "I" | "offset":
             return first
         case "C":
             _require(all(part.cells <= _MAX_CELLS for part in parts))

@@ -7,8 +7,10 @@ import numpy as np
 
 from modalnls.data.formula.syntax import prepare
 from modalnls.functions.absorbed import Absorbed
+from modalnls.functions.base import MeanFunction, Parameter, Restricted
 from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.expression import Expression
+from modalnls.functions.user import UserFunction
 from modalnls.models.assembly import read_right_side
 from modalnls.models.least_squares import PenalizedNLS
 from modalnls.models.modal import PenalizedModalNLS
@@ -26,13 +28,17 @@ class Parametric:
     def describe(model: Any) -> dict[str, Any]:
         """Return the constructor's arguments in the file's words."""
         names, g = model.layout.names, model.g.inner if isinstance(model.g, Absorbed) else model.g
+        g = g.full if isinstance(g, Restricted) else g
+        bounded = np.flatnonzero(model.bounded & ~model.layout.mask(model.fixed, "fixed"))
         built_in = g.name in BUILT_INS and type(BUILT_INS[g.name]) is type(g)
         return {
             "g": g.name if built_in else "formula" if type(g) is Expression else None,
             "names": names,
-            "start": model.hint,
-            "named by start": all(p.column is None for p in model.parameters),
-            "bounds": [] if model.limits is None else list(zip(names, *model.limits, strict=True)),
+            "start": model.hint if model.has_start else None,
+            "columns": [parameter.column for parameter in model.parameters],
+            "bounds": [[names[j], model.limits[0][j], model.limits[1][j]] for j in bounded],
+            "origin": model.origin,
+            "fixed": list(model.fixed.items()),
             "penalized": [names[j] for j in np.flatnonzero(model.terms.owner >= 0)],
             "focus": [names[j] for j in model.terms.focus],
         }
@@ -48,12 +54,14 @@ class Parametric:
             raise ValueError(
                 "This fit's mean function was your own. Pass it again: load(path, g=...)."
             )
-        if start is not None and (record["named by start"] or record["g"] is not None):
-            start = dict(zip(record["names"], start, strict=True))
+        if record["g"] is None and not isinstance(g, MeanFunction):
+            listed = list(map(Parameter, record["names"], record["columns"]))
+            g, jac = UserFunction(g, jac, listed), None
         return {
             "g": g if record["g"] is None else BUILT_INS.get(record["g"]),
             "jac": jac,
-            "start": start,
+            "start": None if start is None else dict(zip(record["names"], start, strict=True)),
+            "fixed": dict(record["fixed"]),
             "bounds": {name: limits for name, *limits in record["bounds"]},
             "penalized": record["penalized"],
             "focus": record["focus"],

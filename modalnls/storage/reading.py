@@ -16,7 +16,7 @@ from modalnls.core.objective import Objective
 from modalnls.core.penalties import Penalty
 from modalnls.core.problem import Problem
 from modalnls.core.solver import Solution
-from modalnls.data.dataset import UserRows
+from modalnls.data.dataset import Offset, UserRows, WholeSeries
 from modalnls.data.factors import MAX_FACTORS, Labels
 from modalnls.data.formula.design import MAX_COLUMNS
 from modalnls.data.formula.scope import Untrusted
@@ -27,14 +27,20 @@ from modalnls.functions.absorbed import Absorbed
 from modalnls.inference.equations import Equations
 from modalnls.postfit.outliers import residual_outliers
 from modalnls.results.fitted import Fitted, ResultsWrapper
-from modalnls.storage import archive, version_1, version_2, version_3, version_4
+from modalnls.storage import archive, version_1, version_2, version_3, version_4, version_5
 from modalnls.storage.cost import refuse_costly
 from modalnls.storage.models import MODELS
 from modalnls.storage.parts import check, unpack
 from modalnls.storage.writing import FORMAT, VERSION
 
 #: For each earlier format, what restates its documents in the next.
-_UPGRADES = {1: version_1.upgrade, 2: version_2.upgrade, 3: version_3.upgrade, 4: version_4.upgrade}
+_UPGRADES = {
+    1: version_1.upgrade,
+    2: version_2.upgrade,
+    3: version_3.upgrade,
+    4: version_4.upgrade,
+    5: version_5.upgrade,
+}
 
 
 class _SavedRows(UserRows):
@@ -133,6 +139,11 @@ def _build(
     if labels:
         check(len(factors := data["absorbed"]["factors"]) <= MAX_FACTORS, "the list of factors")
         keywords["absorb"] = Labels({k: v.rename(k) for k, v in labels.items()}, factors)
+    if offset := data["offset"] and Offset(data["offset"][0], dict(data["offset"][1])):
+        keywords["offset"] = offset.values
+    if series := data["series"] and WholeSeries(*data["series"]):
+        check(series.X.ndim == 2 and series.used.shape == (used.sum(),), "the series")
+        keywords["whole_series"] = series
     if "formula" in data:
         columns = labels | dict(data["table"])
         check(all(column.shape == (used.sum(),) for column in columns.values()), "a column")
@@ -157,9 +168,12 @@ def _build(
         model = cls(y, *described.tables(exog), **keywords)
     if model.layout.names != (saved := described.names()):
         raise ValueError(f"The rebuilt model has the parameters {model.layout.names}, not {saved}.")
+    model.origin = document["model"].get("origin")
+    check(model.origin is None or np.shape(model.origin) == (2,), "the origin")
     model.dataset = replace(
         model.dataset,
         weights_name=data["weights name"],
+        offset=offset,
         sampling=data["sampling"],
         separated=data["separated"],
     )
@@ -230,6 +244,7 @@ def _attach(model: Any, saved: dict[str, Any], penalty: Penalty | None, narrowed
         controlled=controlled,
         controls=saved["controls"],
         known_outliers=_outliers(saved["outliers"], controlled or estimate.fit, options),
+        profiled=saved["profiled"],
         symmetric_bands=saved["symmetric bands"],
     )
     results: Fitted = model.narrowed(record) if narrowed else model.results(record)

@@ -16,7 +16,7 @@ from modalnls.storage import archive
 from modalnls.storage.models import MODELS
 from modalnls.storage.parts import is_part, pack
 
-FORMAT, VERSION = "modalnls results", 5
+FORMAT, VERSION = "modalnls results", 6
 
 
 def save(results: Fitted, path: str | PathLike[str]) -> None:
@@ -45,6 +45,8 @@ def _data(model: DataModel) -> dict[str, Any]:
         "weights name": data.weights_name,
         "sampling": data.sampling,
         "response": data.response,
+        "offset": data.offset and [data.offset.values, list(data.offset.columns.items())],
+        "series": data.series and list(data.series),
         "absorbed": data.absorbed
         and {
             "labels": [[name, column] for name, column in data.absorbed.labels.columns.items()],
@@ -113,6 +115,7 @@ def _fit(results: Fitted) -> dict[str, Any]:
     return _solution(record.fit) | {
         "controls": record.controls,
         "outliers": record.outliers,
+        "profiled": results.record.profiled,
         "symmetric bands": record.symmetric_bands,
         "path's cov type": pack(source.cov_type if results.was_penalized and not traced else None),
         "fitted with controls": record.controlled and record.controlled.fitted,

@@ -162,7 +162,12 @@ class Design:
             coding = info.factor_infos[term.factors[0]].categories, contrast[:, kept]
         alias = ":".join(name for label in labels for name in self.factors[label].variables)
         positions = len(self.columns) + np.arange(len(kept))
-        self.terms.append(Term(term.name(), positions, frozenset(labels), (alias,), coding))
+        offset = any(self.factors[label].is_offset for label in labels)
+        if offset and (len(labels) > 1 or len(names) > 1 or coding):
+            raise FormulaError(f"An offset is one numeric column, which {term.name()!r} is not.")
+        self.terms.append(
+            Term(term.name(), positions, frozenset(labels), (alias,), coding, offset=offset)
+        )
         products = [columns for subterm in subterms for columns in _products(info, subterm)]
         self._products += [products[j] for j in kept]
         self.columns += [names[j] for j in kept]

@@ -1,8 +1,7 @@
 """The three kinds of formula: patsy's terms, arithmetic, and arithmetic with linear blocks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from keyword import iskeyword
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,9 @@ from modalnls.data.dataset import Dataset, Term, UserRows, read_weights
 from modalnls.data.formula.design import Design
 from modalnls.data.formula.factor import Factor, Value
 from modalnls.data.formula.scope import Scope
-from modalnls.data.formula.syntax import normalize, rename
+from modalnls.data.formula.syntax import cut_label_tests
 from modalnls.data.tables import as_pandas, as_table, detached, one_thread_at_a_time
 from modalnls.exceptions import FormulaError, listing, unknown
-from modalnls.functions.base import Parameter
-from modalnls.functions.expression import Block, Expression, Program
 
 #: The factors' values, by design and then by label.
 Found = dict[str, dict[str, Value]]
@@ -29,13 +26,17 @@ Found = dict[str, dict[str, Value]]
 class FormulaEncoder:
     """Builds X from a table: the plain columns, then each design's.
 
-    A design's columns are named `prefix[column]`, or just `column` under the empty prefix.
+    A design's columns are named `prefix[column]`, or just `column` under the empty prefix. The
+    designs in `groups` are a factor's dummies, named `prefix[level]`. Those in `tests` have one
+    column, which takes the prefix as its name.
     """
 
     scope: Scope
     plain: dict[str, str] = field(default_factory=dict)
     designs: dict[str, Design] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
+    groups: Collection[str] = ()
+    tests: Collection[str] = ()
 
     @property
     def variables(self) -> list[str]:
@@ -46,8 +47,13 @@ class FormulaEncoder:
     @property
     def columns(self) -> list[str]:
         """The names of X's columns."""
-        names = [_within(p, name) for p, design in self.designs.items() for name in design.columns]
-        return [*self.plain, *names]
+        return [*self.plain, *(name for prefix in self.designs for name in self._names(prefix))]
+
+    def _names(self, prefix: str) -> list[str]:
+        design = self.designs[prefix]
+        if prefix in self.groups:
+            return [prefix + name.removeprefix(*design.factors) for name in design.columns]
+        return [prefix if prefix in self.tests else _within(prefix, n) for n in design.columns]
 
     def span(self, prefix: str) -> slice:
         """The columns of X that a design fills."""
@@ -63,11 +69,18 @@ class FormulaEncoder:
         terms = []
         for prefix, design in self.designs.items():
             first = self.span(prefix).start
-            for name, positions, factors, aliases, coding, made_of in design.terms:
-                factors = frozenset(_within(prefix, factor) for factor in factors)
-                made_of = frozenset(_within(prefix, factor) for factor in made_of)
-                name, aliases = _within(prefix, name), (name, *aliases)
-                terms.append(Term(name, first + positions, factors, aliases, coding, made_of))
+            for term in design.terms:
+                name, aliases = _within(prefix, term.name), (term.name, *term.aliases)
+                if prefix in self.groups:
+                    name, aliases = _within(prefix, aliases[-1]), (term.name, prefix, aliases[-1])
+                own = term._replace(
+                    name=name,
+                    positions=first + term.positions,
+                    factors=frozenset(_within(prefix, factor) for factor in term.factors),
+                    aliases=aliases,
+                    made_of=frozenset(_within(prefix, factor) for factor in term.made_of),
+                )
+                terms.append(own)
         return terms
 
     def factors(self, variables: pd.DataFrame) -> dict[str, list[Any]]:
@@ -170,7 +183,7 @@ def read_formula(
 ) -> Dataset:
     """Drop the incomplete rows, and those outside `only`; then evaluate both sides on the rest."""
     scope, table = encoder.scope, encoder.scope.table
-    response = Factor(left, scope, "number")
+    response = Factor(left, scope, "any" if cut_label_tests(left)[1] else "number")
     every = UserRows.every(table.index, True, table)
     precision = read_weights(every, weights)
     gaps = scope.gaps()
@@ -221,56 +234,3 @@ def read_formula(
         sources,
         weights_name=weights if isinstance(weights, str) else None,
     )
-
-
-class Arithmetic:
-    """The right side of a nonlinear formula, read before the data is."""
-
-    def __init__(
-        self, text: str, blocks: Mapping[str, str], start: Sequence[str], scope: Scope
-    ) -> None:
-        self.encoder = FormulaEncoder(scope)
-        # Names such as "xb[x1]" in `start` belong to a block, and are checked with its columns.
-        self._scalars = [name for name in start if name.partition("[")[0] not in blocks]
-        known = [*map(normalize, self._scalars), *blocks]
-        self._aliases: dict[str, str] = {}
-
-        def substitute(name: str, quoted: bool, as_factor: bool) -> str | None:
-            if name in known and name in scope:
-                raise FormulaError(
-                    f"{name!r} is both a column and a parameter or block. Rename one."
-                )
-            if name in scope:
-                self.encoder.plain[name] = scope.alias(name, "number")
-            elif name not in known:
-                if (iskeyword(name) or name in ("pi", "np", "numpy")) and not quoted:
-                    return None
-                error = scope.unknown(name, text, tuple(known))
-                raise FormulaError(f"{error} A parameter must be named in `start`.")
-            return self._aliases.setdefault(name, f"_name_{len(self._aliases)}_")
-
-        self._program = Program(rename(text, substitute))
-        if unused := [name for name in known if self._aliases.get(name) not in self._program.names]:
-            raise FormulaError(
-                f"The formula never uses the parameter {listing(map(repr, unused))}."
-            )
-        if stray := set(self._program.names) - set(self._aliases.values()):
-            raise scope.unknown(stray.pop(), text, tuple(known))
-        self.encoder.designs = {name: Design(terms, scope) for name, terms in blocks.items()}
-
-    def function(self) -> Expression:
-        """Return the mean function, once the designs know their columns."""
-        encoder, alias = self.encoder, self._aliases
-        parameters = [Parameter(name) for name in self._scalars]
-        blocks, columns = {}, encoder.columns
-        for name in encoder.designs:
-            span, first = encoder.span(name), len(parameters)
-            parameters += [Parameter(columns[j], j) for j in range(span.start, span.stop)]
-            blocks[alias[name]] = Block(span, slice(first, len(parameters)))
-        return Expression(
-            self._program,
-            parameters,
-            {alias[name]: j for j, name in enumerate(encoder.plain)},
-            {alias[normalize(name)]: j for j, name in enumerate(self._scalars)},
-            blocks,
-        )

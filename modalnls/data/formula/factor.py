@@ -12,6 +12,7 @@ from patsy.categorical import guess_categorical
 from modalnls._typing import Mask
 from modalnls.data.formula import operations, rowwise
 from modalnls.data.formula.scope import PROVIDED, Scope
+from modalnls.data.formula.syntax import as_call
 from modalnls.exceptions import FormulaError
 
 # A NaN from these means that the table has no entry. Any other NaN is a failed calculation.
@@ -65,6 +66,12 @@ class Factor:
         self._by_row = all(map(self._acts_by_row, nodes))
         self._memory: dict[int, dict[str, Any]] = {}
         self._uses_other_rows = False
+
+    @property
+    def is_offset(self) -> bool:
+        """Whether it is `offset(...)`, with the formulas' own function of that name."""
+        call = as_call(self.code)
+        return bool(call and call[0] == "offset" and "offset" not in self._scope.outside)
 
     def _acts_by_row(self, node: ast.AST) -> bool:
         """Say whether this piece of code is known to keep the rows apart."""

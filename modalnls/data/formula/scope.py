@@ -27,6 +27,7 @@ from modalnls.functions.expression import FUNCTIONS
 PROVIDED: dict[str, Any] = {
     **{name: operation.apply for name, operation in FUNCTIONS.items()},
     **{name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__},
+    "offset": patsy.builtins.I,
     "np": np,
     "numpy": np,
     "pi": np.pi,

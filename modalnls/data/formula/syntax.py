@@ -29,6 +29,14 @@ _ABSORBED = re.compile(
     r"|(?P<name>[^\W\d][\w.]*))(?(factor)\s*\))\s*(?P<next>[+:^])"
 )
 _BLOCK = re.compile(r"\s*([^\W\d]\w*)\s*(?::(.*))?", re.DOTALL)
+_COLUMN = rf"(?:(?<![\w.])(?:Q\(\s*(?:{_STRING})\s*\)|[^\W\d]\w*))"
+_ORDER = r"\s*(?:[=!<>]=|[<>])\s*"
+_LABEL_TEST = re.compile(
+    rf"(?P<test>{_COLUMN}{_ORDER}(?:{_STRING})|(?:{_STRING}){_ORDER}{_COLUMN})|{_STRING}"
+)
+_BY_GROUP = re.compile(
+    rf"{_STRING}|(?<![\w.])(?P<name>\w+)\s*\[\s*(?P<C>C\()?(?P<factor>{_COLUMN})(?(C)\))\s*\]"
+)
 _ARITHMETIC_CALL = re.compile(r"(?:I|(?:np\.)?(?:square|power))\((.*?)(?:, \d+)?\)")
 # With # for a variable: sums, products, whole powers, and division by a number.
 _POLYNOMIAL = re.compile(r"([#\d\s.+()-]|\*\* (?=\d+(?![\d.]))|\*(?!\*)|/ (?=[\d.]))*")
@@ -150,6 +158,39 @@ def cut_blocks(text: str) -> tuple[str, dict[str, str]]:
             pieces.append(f"{text[done:first]} {name} ")
             done = position + 1
     return "".join(pieces) + text[done:], blocks
+
+
+def cut_groups(text: str) -> tuple[str, dict[str, str]]:
+    """Replace each name[factor] by its name, and return the factors by name."""
+    factors: dict[str, str] = {}
+
+    def replace(match: re.Match[str]) -> str:
+        name, factor = match["name"], match["factor"]
+        if name and factors.setdefault(name, factor) != factor:
+            raise FormulaError(f"{name!r} goes by both {factors[name]} and {factor}. Rename one.")
+        return name or match[0]
+
+    rest = _BY_GROUP.sub(replace, text)
+    if both := factors.keys() & names_in_code(
+        _BY_GROUP.sub(lambda m: "" if m["name"] else m[0], text)
+    ):
+        name = min(both)
+        raise FormulaError(f"Write {name}[{factors[name]}] wherever {name} is used, or rename one.")
+    return rest, factors
+
+
+def cut_label_tests(text: str) -> tuple[str, list[str]]:
+    """Quote each comparison of a column with a label as a name, and list them."""
+    tests = [match["test"] for match in _LABEL_TEST.finditer(text) if match["test"]]
+    quoted = _LABEL_TEST.sub(lambda m: f"Q({m['test']!r})" if m["test"] else m[0], text)
+    return quoted, list(dict.fromkeys(tests))
+
+
+def names_in_code(code: str) -> set[str]:
+    """Return the variables that the code names."""
+    names: set[str] = set()
+    rename(code, lambda name, *_: names.add(name))
+    return names
 
 
 def as_call(text: str) -> tuple[str, list[str]] | None:

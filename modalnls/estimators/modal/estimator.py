@@ -6,11 +6,12 @@ import numpy as np
 
 from modalnls._typing import Floats, Indices
 from modalnls.core.fit import Fit
-from modalnls.core.losses import Modal
+from modalnls.core.losses import Modal, Squared
 from modalnls.core.objective import inflation
 from modalnls.core.problem import Problem
 from modalnls.core.solver import LOOSE
 from modalnls.estimators.base import PILOT, REJECTED, Estimator, Start, TuningCurve
+from modalnls.estimators.descent import descend, subsample
 from modalnls.estimators.modal import bandwidth as bandwidths
 from modalnls.estimators.modal.choice import robust_fit
 from modalnls.estimators.modal.covariates import Covariates
@@ -50,6 +51,8 @@ class ModalRegression(Estimator):
                 first_fit(given, free, Covariates(problem, start), self.spread_rule), tolerance
             )
         fit = robust_fit(problem, start, free, self.spread_rule)
+        if problem.g.has_local_optima and not fit.moments:
+            fit = _searched_again(fit, start)
         return (
             fit
             if self.bandwidth_rule == "auto" and tolerance >= PILOT
@@ -126,6 +129,21 @@ class ModalRegression(Estimator):
             f"The bandwidth rejects {rejected} of the {n} rows, so the fit describes a minority of "
             "the data. Try a wider bandwidth or another start."
         )
+
+
+def _searched_again(fit: ModalFit, start: Start) -> ModalFit:
+    """Search under the fit's own weights, if it has found no optimum.
+
+    The start was searched for under other weights, and its basin may have none under these.
+    """
+    if fit.solution.converged:
+        return fit
+    weighted = fit.used.with_spread(fit.used.spread, fit.terms.weight)
+    guesses = start.guesses(weighted, fit.free)
+    beta = descend(subsample(weighted, len(fit.free)), Squared(), guesses, fit.free).beta
+    other = fit.solved(beta, fit.free, tolerance=PILOT)
+    better = other.solution.converged and other.solution.loss < fit.solution.loss
+    return solve_system(other, PILOT) if better else fit
 
 
 def _covariates(fit: Fit, start: Start) -> Covariates:

@@ -23,7 +23,8 @@ from modalnls.estimators.scale import OUTLIER_CUTOFF, m_scale
 from modalnls.estimators.single_index.directions import SIMILAR, Candidate, Scan
 from modalnls.estimators.start import FEW_STEPS, STEPS, least_absolute
 from modalnls.exceptions import EstimationError
-from modalnls.functions.index import linear, regress
+from modalnls.functions.base import regress
+from modalnls.functions.index import linear
 from modalnls.functions.splines import DEGREE, VaryingCoefficients
 from modalnls.selection.criterion import dispersion, prices
 
@@ -95,7 +96,7 @@ class IndexMap(ParameterMap):
     def selected(self, fit: Fit) -> Mask:
         return np.concatenate(self.g.masks(fit.free))
 
-    def fixed(self, fit: Fit) -> dict[str, Mask]:
+    def without_error(self, fit: Fit) -> dict[str, Mask]:
         kept = self.g.masks(fit.free)[0]
         return {"is the only index variable, so its coefficient is 1": kept & (kept.sum() == 1)}
 

@@ -24,7 +24,7 @@ from modalnls.postfit.record import Record
 
 # Arithmetic and these functions cannot jump, which spares the usual terms a search for steps.
 _CONTINUOUS = re.compile(
-    r"(C\(\w+\)|(np\.)?(I|center|standardize|exp|expit|log|log1p|log2|log10|sqrt|power)\("
+    r"(C\(\w+\)|(np\.)?(I|offset|center|standardize|exp|expit|log|log1p|log2|log10|sqrt|power)\("
     r"|[^\W\d]\w*\b(?!\s*[.(])|[\d\s.,:+*()-]|/(?!/))*"
 )
 # The number of rows along which steps are looked for.
@@ -83,7 +83,7 @@ class Effects:
         if isinstance(self.g, VaryingCoefficients):
             return set()
         parameters = self.g.parameters(self.data.columns)
-        used = {parameters[j].column for j in self.record.fit.free}
+        used = {parameters[j].column for j in self.record.fit.selected}
         unused = {p.column for p in parameters} - used
         names = {name for name in self.numbers if unused.issuperset(self._parts[name][1])}
         names = {name for name in names if not self._has_steps(name)}
@@ -102,6 +102,8 @@ class Effects:
         for name in table:
             if self._is_absorbed(name):
                 self.notes.append(f"{name} is left out: the absorbed effects hold its own.")
+                continue
+            if set(self.data.offsets).issuperset(self._parts[name][1]):
                 continue
             try:
                 effects.update(self._effects_of(name, name in stepped, name in fixed, dummy))

@@ -147,6 +147,7 @@ class _IndexResponse(Response):
             self.size += sum(self.g.sizes)
         self.coefficients, self.position = np.zeros(len(names)), np.full(len(names), -1)
         self.coefficients[columns] = self.beta
+        self.coefficients[[j for j in record.data.offsets if j < len(names)]] = 1.0
         self.position[columns[self.uncertain]] = np.arange(len(self.uncertain))
 
     def _linked(self, index: Floats) -> tuple[Floats, Floats]:

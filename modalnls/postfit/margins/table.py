@@ -27,6 +27,11 @@ def marginal_effects(
     for name, value, known in (("at", at, PLACES), ("method", method, METHODS)):
         if not isinstance(value, str) or value not in known:
             raise ValueError(unknown(f"value for {name}:", value, known))
+    if record.data.series:
+        raise ValueError(
+            "With whole_series=True, a change in one row reaches the others, so there is no one "
+            "marginal effect. Take predict(changed) - predict(exog) for the change that you mean."
+        )
     record = record.whole or record
     covariance, left_out = record.covariance, _bad_leverage(record)
     margins = Effects(record, ~left_out, method)

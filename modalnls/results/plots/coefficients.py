@@ -8,7 +8,7 @@ import pandas as pd
 
 from modalnls._typing import Floats, Indices
 from modalnls.data.dataset import Term
-from modalnls.results.plots import FIT, QUIET, legend, plain, subplots
+from modalnls.results.plots.drawing import FIT, QUIET, legend, plain, subplots
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,10 +7,10 @@ import pandas as pd
 
 from modalnls._typing import Floats, Mask
 from modalnls.data.columns import as_numbers, holds_times
-from modalnls.data.factors import WithLabels
+from modalnls.data.dataset import NewRows
 from modalnls.exceptions import unknown
 from modalnls.postfit.prediction import predict
-from modalnls.results.plots import (
+from modalnls.results.plots.drawing import (
     FIT,
     MOST_POINTS,
     OUTLIER,
@@ -44,7 +44,9 @@ def plot_fit(results: "Fitted", x: str | None, alpha: float) -> "Figure":
     varying = [name for name in data.variables if data.variables[name].nunique() > 1]
     numeric = [name for name in varying if name not in factors]
     if x is None and len(varying) == len(numeric) == 1:
-        x = numeric[0]
+        # A series that goes back and forth in its variable is no curve along it.
+        ordered = data.variables[numeric[0]].is_monotonic_increasing
+        x = numeric[0] if ordered or not data.series else None
     if x is not None and x not in numeric:
         raise ValueError(unknown("numeric variable", x, numeric))
     across = results.fittedvalues if x is None else as_numbers(data.variables[x])
@@ -52,6 +54,10 @@ def plot_fit(results: "Fitted", x: str | None, alpha: float) -> "Figure":
     span = _limits(across, across[usual])
     if x is None:
         up, (grid, bands) = data.y, _against_the_fit(results, usual, alpha)
+    elif data.series:
+        order = np.argsort(across, kind="stable")
+        up, grid = data.y, across[order]
+        bands = predict(results.record, None, None).summary_frame(alpha).iloc[order]
     else:
         up, grid, bands = _along(results, x, span, factors, alpha)
         across = _jittered(across)
@@ -72,7 +78,8 @@ def plot_fit(results: "Fitted", x: str | None, alpha: float) -> "Figure":
                 "log" if low > 0 else "symlog", **{} if low > 0 else {"linthresh": span[0]}
             )
     _draw_rows(panel, across, up, outliers, _limits(across, across[usual]), (low, high))
-    held = ", other variables held fixed" if x is not None and len(varying) > 1 else ""
+    others = len(varying) > 1 or data.offset
+    held = ", other variables held fixed" if x is not None and others and not data.series else ""
     panel.set(xlabel=plain(x or "fitted value"), ylabel=plain(data.response + held))
     legend(figure, panel)
     return figure
@@ -146,12 +153,10 @@ def _along(
         np.linspace(*span, 200), np.quantile(values, np.linspace(0, 1, 50)).clip(*span)
     )
     new = pd.DataFrame({**typical, x: grid})
-    bands = predict(results.record, WithLabels(new, None), results.typical_weight).summary_frame(
-        alpha
-    )
+    bands = predict(results.record, NewRows(new, None), results.typical_weight).summary_frame(alpha)
     held = predict(
         results.record,
-        WithLabels(pd.DataFrame({**typical, x: values}), None),
+        NewRows(pd.DataFrame({**typical, x: values}), None),
         None if results.record.options.sampling else data.weights,
     )
     stretch = np.sqrt(held.var_resid / predict(results.record, None, None).var_resid)

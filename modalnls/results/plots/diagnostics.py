@@ -1,44 +1,25 @@
-"""Plots of a fit. They need matplotlib, which is an optional dependency."""
+"""Plots of the path, the coefficient functions, the profiles and the residuals."""
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from modalnls._typing import Floats, Mask
+from modalnls._typing import Floats
 from modalnls.estimators.base import TuningCurve
 from modalnls.estimators.scale import OUTLIER_CUTOFF
+from modalnls.postfit.profile import Profile
 from modalnls.postfit.refits import standardized_path
+from modalnls.results.plots.drawing import FIT, QUIET, legend, panel_grid, plain, scatter, subplots
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from modalnls.results.fitted import Fitted
 
-FIT, OUTLIER, QUIET = "#0072B2", "#D55E00", "0.45"
 _CHOSEN: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
 _MOST_LABELS = 10
-_SOLID_POINTS, MOST_POINTS = 600, 5000
-
-
-def subplots(
-    rows: int, columns: int, size: tuple[float, float], **options: Any
-) -> tuple["Figure", Any]:
-    """Return a figure and its axes as a flat array."""
-    try:
-        from matplotlib import pyplot
-    except ImportError:
-        raise ImportError("Plots need matplotlib: pip install matplotlib") from None
-    figure, axes = pyplot.subplots(
-        rows, columns, figsize=size, layout="constrained", squeeze=False, **options
-    )
-    for panel in axes.flat:
-        panel.spines[["top", "right"]].set_visible(False)
-    return figure, axes.ravel()
-
-
-def plain(text: object) -> str:
-    """Keep matplotlib from reading a name as mathematics, or a leading underscore as "hide me"."""
-    return " " * str(text).startswith("_") + str(text).replace("$", r"\$")
+# A profile is drawn up to this multiple of its interval's level.
+_PROFILE_REACH = 1.4
 
 
 def plot_path(results: "Fitted") -> "Figure":
@@ -68,40 +49,12 @@ def plot_path(results: "Fitted") -> "Figure":
     return figure
 
 
-def legend(figure: "Figure", *panels: Any) -> None:
-    """Put the panels' legend below the figure, where it covers nothing."""
-    if handles := [handle for panel in panels for handle in panel.get_legend_handles_labels()[0]]:
-        labels = [handle.get_label() for handle in handles]
-        columns = len(handles) if len(handles) <= 4 else 3
-        figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
-
-
-def scatter(panel: Any, across: Floats, up: Floats, outliers: Mask) -> None:
-    """Draw the rows, smaller and fainter the more they are, and cross the outliers."""
-    thinning = min((_SOLID_POINTS / max(len(across), 1)) ** 0.5, 1.0)
-    size, raster = max(14 * thinning, 1.5), len(across) > MOST_POINTS
-    style: dict[str, Any] = {
-        "color": QUIET,
-        "alpha": max(0.6 * thinning**0.5, 0.1),
-        "linewidths": 0,
-    }
-    panel.scatter(across[~outliers], up[~outliers], size, rasterized=raster, **style)
-    if outliers.any():
-        style = {"color": OUTLIER, "marker": "x", "linewidths": max(thinning, 0.5)}
-        size = max(2 * size, 8)
-        panel.scatter(
-            across[outliers], up[outliers], size, label="outlier", rasterized=raster, **style
-        )
-
-
 def plot_curves(names: list[str], grid: Floats, curves: list[Floats], rug: Floats) -> "Figure":
     """Draw a panel for each function; `curves` holds the estimates, and the bands' two limits."""
-    columns = min(len(names), 3)
-    rows = -(-len(names) // columns)
-    figure, panels = subplots(rows, columns, (1 + 3.3 * columns, 3.1 * rows), sharex=True)
+    figure, panels = panel_grid(len(names), sharex=True)
     rug = rug[(grid[0] <= rug) & (rug <= grid[-1])][:: len(rug) // 1000 + 1]
     by_function = np.transpose(curves, (2, 0, 1))
-    for panel, name, (estimate, lower, upper) in zip(panels, names, by_function, strict=False):
+    for panel, name, (estimate, lower, upper) in zip(panels, names, by_function, strict=True):
         panel.fill_between(grid, lower, upper, color=FIT, alpha=0.25, linewidth=0)
         panel.plot(grid, estimate, color=FIT)
         if np.nanmin(np.r_[lower, estimate]) < 0 < np.nanmax(np.r_[upper, estimate]):
@@ -111,8 +64,29 @@ def plot_curves(names: list[str], grid: Floats, curves: list[Floats], rug: Float
         panel.set(title=plain(name), xlabel="index")
         panel.tick_params(labelbottom=True)
     panels[0].set_ylabel("coefficient")
-    for panel in panels[len(names) :]:
-        panel.remove()
+    return figure
+
+
+def plot_profiles(profiles: dict[str, Profile], alpha: float) -> "Figure":
+    """Draw each parameter's signed root tau, with Wald's line and the interval's level."""
+    figure, panels = panel_grid(len(profiles), sharey=True)
+    for panel, (name, profile) in zip(panels, profiles.items(), strict=True):
+        level, estimate = profile.critical(alpha), profile.estimate
+        limits, reach = profile.limits(alpha), _PROFILE_REACH * level
+        low, high = profile.span(alpha, _PROFILE_REACH)
+        values = np.linspace(low, high, 201)
+        panel.plot(values, list(map(profile.tau, values)), color=FIT, label="profile")
+        wald = (values - estimate) / profile.error
+        panel.plot(values, wald, color=QUIET, linestyle="--", linewidth=1, label="Wald")
+        label = f"{100 * (1 - alpha):g}% limits"
+        ends = [(t, tau) for t in limits[np.isfinite(limits)] if abs(tau := profile.tau(t)) > 0]
+        panel.plot(*np.reshape(ends, (-1, 2)).T, "o", color=FIT, label=label)
+        for height in (-level, level):
+            panel.axhline(height, color=QUIET, linestyle=":", linewidth=1)
+        panel.set(xlabel=plain(name), ylim=(-reach, reach))
+        panel.locator_params(axis="x", nbins=5)
+    panels[0].set_ylabel("tau")
+    legend(figure, panels[0])
     return figure
 
 

@@ -1,0 +1,90 @@
+"""A formula with named parameters, such as `y ~ Vm[state] * x / (K + x)`."""
+
+from collections.abc import Mapping, Sequence
+from keyword import iskeyword
+
+import numpy as np
+
+from modalnls._typing import Floats
+from modalnls.data.formula import syntax
+from modalnls.data.formula.design import Design
+from modalnls.data.formula.encoder import FormulaEncoder
+from modalnls.data.formula.scope import Scope
+from modalnls.exceptions import FormulaError, listing
+from modalnls.functions.base import Parameter
+from modalnls.functions.expression import Block, Expression, Program
+
+
+class Arithmetic:
+    """The right side, read before the data is.
+
+    A parameter for each group is a block of that factor's dummies, and a test of a label is a
+    column of zeros and ones.
+    """
+
+    def __init__(
+        self, left: str, text: str, blocks: Mapping[str, str], start: Sequence[str], scope: Scope
+    ) -> None:
+        text, groups = syntax.cut_groups(text)
+        text, tests = syntax.cut_label_tests(text)
+        self.encoder = FormulaEncoder(scope, groups=list(groups), tests=tests)
+        # Names such as "xb[x1]" in `start` belong to a block, and are checked with its columns.
+        stems = (
+            stem if (stem := name.partition("[")[0]) in {*groups, *blocks} else name
+            for name in start
+        )
+        self._names = list(dict.fromkeys([*(s for s in stems if s not in blocks), *blocks]))
+        known = list(map(syntax.normalize, self._names))
+        if on_left := [n for n in known if n in syntax.names_in_code(left) and n not in scope]:
+            raise FormulaError(
+                f"The parameter {listing(map(repr, on_left))} is on the left of '~'. A fit would "
+                "only use it to shrink the response, so the response cannot depend on a "
+                "parameter. Put a number in its place, or solve the equation for the response."
+            )
+        self._aliases: dict[str, str] = {}
+
+        def substitute(name: str, quoted: bool, as_factor: bool) -> str | None:
+            if name in known and name in scope:
+                raise FormulaError(
+                    f"{name!r} is both a column and a parameter or block. Rename one."
+                )
+            if name in scope and name not in groups:
+                self.encoder.plain[name] = scope.alias(name, "number")
+            elif name not in (*known, *tests):
+                if (iskeyword(name) or name in ("pi", "np", "numpy")) and not quoted:
+                    return None
+                error = scope.unknown(name, text, tuple(known))
+                raise FormulaError(f"{error} A parameter must be named in `start`.")
+            return self._aliases.setdefault(name, f"_name_{len(self._aliases)}_")
+
+        self._program = Program(syntax.rename(text, substitute))
+        if unused := [name for name in known if self._aliases.get(name) not in self._program.names]:
+            raise FormulaError(
+                f"The formula never uses the parameter {listing(map(repr, unused))}."
+            )
+        if stray := set(self._program.names) - set(self._aliases.values()):
+            raise scope.unknown(stray.pop(), text, tuple(known))
+        designs = {name: f"0 + C({factor})" for name, factor in groups.items()}
+        designs |= {test: f"0 + I(1.0 * ({test}))" for test in tests} | dict(blocks)
+        self.encoder.designs = {name: Design(terms, scope) for name, terms in designs.items()}
+
+    def function(self, X: Floats) -> Expression:
+        """Return the mean function, once the designs know their columns."""
+        encoder, names = self.encoder, self.encoder.columns
+        columns = {self._aliases[name]: j for j, name in enumerate(encoder.plain)}
+        for test in encoder.tests:
+            columns[self._aliases[test]] = j = encoder.span(test).start
+            if not np.ptp(X[:, j]):
+                raise FormulaError(f"{test} is {bool(X[0, j])} in every row. Check the label.")
+        parameters: list[Parameter] = []
+        scalars, blocks = {}, {}
+        for name in self._names:
+            alias, first = self._aliases[syntax.normalize(name)], len(parameters)
+            if name in encoder.designs:
+                span, grouped = encoder.span(name), name in encoder.groups
+                parameters += [Parameter(names[j], j, grouped) for j in range(len(names))[span]]
+                blocks[alias] = Block(span, slice(first, len(parameters)))
+            else:
+                parameters.append(Parameter(name))
+                scalars[alias] = first
+        return Expression(self._program, parameters, columns, scalars, blocks)

@@ -1,0 +1,175 @@
+"""Refits with one parameter held at a value, and the parameters that they show to run off."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from modalnls._typing import Floats, Indices
+from modalnls.core.algebra import invert, solve_gram
+from modalnls.core.fit import Fit
+from modalnls.core.losses import Squared
+from modalnls.core.objective import Expansion, Objective
+from modalnls.core.solver import solve
+from modalnls.inference.equations import Equations
+from modalnls.inference.sandwich import inverse_bread
+
+# In standard errors. The last step's gain is added, so the loss is far more exact than this.
+_TOLERANCE = 0.01
+_MOST_ITERATIONS = 50
+# A parameter is moved by this factor at a time, and a chi-square below the second is no change.
+_FACTOR, _FLAT = 4.0, 1e-4
+_MOST_MOVES = 25
+
+
+class Point(NamedTuple):
+    """A refit, with the rise in loss, its slope, and the parameters' slopes by the held one."""
+
+    beta: Floats
+    rise: float
+    slope: float
+    tangent: Floats
+    converged: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class _Wider(Objective):
+    """Expands along all of `every`, and keeps that, although the solver moves fewer parameters."""
+
+    every: Indices
+    seen: list[Expansion]
+
+    def expand(
+        self, beta: Floats, free: Indices, newton: bool = False, unit_gram: Floats | None = None
+    ) -> Expansion:
+        self.seen[:] = [here := super().expand(beta, self.every, newton)]
+        inside = self.every.searchsorted(free)
+        return here._replace(score=here.score[inside], gram=here.gram[inside][:, inside])
+
+    def has_costly_gram(self, free: Indices) -> bool:
+        return False
+
+
+class Refits:
+    """Refits with one parameter held, at a fit's tuning."""
+
+    def __init__(self, fit: Fit) -> None:
+        self.fit = fit
+
+    @cached_property
+    def base(self) -> Expansion:
+        """The loss's own minimum. A quantile or a shrunken estimate lies a little beside it."""
+        fit = self.fit
+        iterations = _MOST_ITERATIONS * fit.solution.converged
+        return self._solved(fit.objective, fit.beta, fit.free, iterations)[0]
+
+    @cached_property
+    def inverse_bread(self) -> Floats:
+        """The diagonal of A."""
+        estimated = self.fit.free[~self.fit.on_bound()[self.fit.free]]
+        equations = Equations.of(self.fit, estimated)
+        out, diagonal = equations.to_parameters, np.zeros(len(self.fit.beta))
+        diagonal[estimated] = (out @ inverse_bread(equations) * out).sum(axis=1)
+        return diagonal
+
+    def _solved(
+        self, objective: Objective, beta: Floats, moved: Indices, iterations: int
+    ) -> tuple[Expansion, bool]:
+        """Solve for the parameters at `moved`, and expand along all that are free."""
+        wider = _Wider(objective.problem, objective.loss, self.fit.free, [])
+        found = solve(
+            wider,
+            beta,
+            moved,
+            tolerance=_TOLERANCE,
+            max_iterations=iterations,
+            warm=True,
+            checks=False,
+        )
+        if wider.seen[-1].fitted is not found.fitted:
+            replace(wider, problem=found.problem).expand(found.beta, moved, found.expansion.newton)
+        return wider.seen[-1], found.converged
+
+    def point(self, here: Expansion, j: int, converged: bool = True) -> Point:
+        """Describe a solution, with the last step that the solver left untaken."""
+        free, bounds = self.fit.free, self.fit.problem.bounds
+        moves = free != j
+        if bounds is not None:
+            moves &= ((bounds[0] < here.beta) & (here.beta < bounds[1]))[free]
+        own, rows = free.searchsorted(j), here.gram[moves]
+        steps = solve_gram(rows[:, moves], np.array([rows[:, own], here.score[moves]]).T)
+        tangent = np.zeros(len(here.beta))
+        tangent[free[moves]] = -steps[:, 0]
+        tangent[j] = 1.0
+        left = converged * 0.5 * here.score[moves].dot(steps[:, 1])
+        slope = -float(here.score.dot(tangent[free]))
+        return Point(here.beta, here.loss - left - self.base.loss, slope, tangent, converged)
+
+    def held(self, j: int, value: float, near: Point, other: Point, expected: float) -> Point:
+        """Refit from one or two points nearby. A rise above the `expected` gets a second try."""
+        fit, found = self.fit, Point(near.beta, np.inf, 0.0, near.tangent, False)
+        objective, others = fit.objective, fit.free[fit.free != j]
+        for careful in (False, True):
+            beta = near.beta.copy() if careful else _predicted(j, value, near, other)
+            beta[j] = value
+            # The user never asked for these points, so any failure only rules one out.
+            with suppress(Exception):
+                beta = objective.problem.clip(beta)
+                if careful:
+                    # Far from its minimum a robust loss rejects every row, and shows no way back.
+                    weights = fit.terms.weight
+                    squares = Objective(
+                        objective.problem.with_spread(fit.used.spread, weights), Squared()
+                    )
+                    beta = self._solved(squares, beta, others, _MOST_ITERATIONS)[0].beta
+                here, converged = self._solved(objective, beta, others, _MOST_ITERATIONS)
+                if here.loss - self.base.loss < found.rise:
+                    found = self.point(here, j, converged)
+            if found.converged and found.rise <= expected:
+                break
+        return found
+
+
+def _predicted(j: int, value: float, near: Point, other: Point) -> Floats:
+    """Follow the tangent at `near`, bent so as to pass through the other point."""
+    step, gap = value - near.beta[j], other.beta[j] - near.beta[j]
+    straight = near.beta + near.tangent * step
+    if not gap:
+        return straight
+    bend = (other.beta - near.beta - near.tangent * gap) / gap
+    turn = other.tangent - near.tangent - 2 * bend
+    # Between the points this is Hermite's cubic. Beyond them it would swing wide.
+    share = step / gap
+    return straight + step * share * (bend + turn * (share - 1)) if share > 0 else straight
+
+
+def running_off(fit: Fit, start: Floats, candidates: Indices) -> list[int]:
+    """List the parameters whose best value is infinite.
+
+    The loss does not rise as such a parameter grows, and does rise on its way back to the start.
+    """
+    refits = Refits(fit)
+    here = fit.objective.expand(fit.beta, fit.free)
+    if fit.solution.converged:
+        # A fit can stop on its way out only where a parameter's error exceeds its size.
+        errors = np.zeros(len(fit.beta))
+        errors[fit.free] = here.variance * invert(here.gram).diagonal()
+        candidates = candidates[(errors > fit.beta**2)[candidates]]
+    flat = _FLAT * here.variance / 2
+
+    def runs_off(j: int) -> bool:
+        point, further = refits.point(refits.base, j), fit.beta * _FACTOR
+        if fit.problem.clip(further)[j] != further[j]:
+            return False
+        if refits.held(j, further[j], point, point, flat).rise > flat:
+            return False
+        for _ in range(_MOST_MOVES):
+            if abs(point.beta[j]) <= abs(start[j]):
+                break
+            if (point := refits.held(j, point.beta[j] / _FACTOR, point, point, flat)).rise > flat:
+                return True
+        return False
+
+    return [j for j in candidates.tolist() if abs(fit.beta[j]) > abs(start[j]) and runs_off(j)]

@@ -1,0 +1,1 @@
+"""Plots of a fit. They need matplotlib, which is an optional dependency."""
