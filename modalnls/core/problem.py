@@ -116,14 +116,6 @@ class Problem:
         """The parameters whose bounds are equal."""
         return np.flatnonzero(self.bounds is not None and self.bounds[0] == self.bounds[1])
 
-    def signed_bounds(self, beta: Floats, share: float) -> tuple[Floats, Floats] | None:
-        """Bound each parameter that still has the sign that it is to keep, at a share of it."""
-        if self.g.signs is None:
-            return self.bounds
-        kept = beta * (beta * self.g.signs > 0)
-        lower, upper = self.bounds or (-np.inf, np.inf)
-        return np.where(kept > 0, share * kept, lower), np.where(kept < 0, share * kept, upper)
-
     def clip(self, beta: Floats) -> Floats:
         """Move `beta` inside the bounds."""
         return beta if self.bounds is None else np.clip(beta, *self.bounds)

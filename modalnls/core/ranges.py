@@ -6,8 +6,6 @@ from modalnls._typing import Floats, Indices
 from modalnls.core.problem import Problem
 
 SEED = 20140701
-#: A search that keeps a parameter's sign goes down to this share of its start.
-NEAR_ZERO = 1e-12
 # Formulas are mostly written so that their parameters are positive.
 _NEGATIVE_SHARE = 0.25
 
@@ -39,6 +37,8 @@ def plausible(
         lower, upper = (bound[moved] for bound in problem.bounds)
         inside = np.where(values < lower, lower + abs(values), upper - abs(values))
         inside = np.where(np.isfinite(upper - lower), lower + share * (upper - lower), inside)
+        one_sign = (lower * upper > 0) & np.isfinite(upper - lower)
+        inside = np.where(one_sign, lower * np.abs(upper / lower) ** share, inside)
         values = np.where((values < lower) | (values > upper), inside, values)
     points = np.tile(hint, (count, 1))
     points[:, moved] = values

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modalnls._typing import Floats, Indices
+from modalnls._typing import Bounds, Floats, Indices
 from modalnls.core.algebra import is_definite
 from modalnls.core.mstep import Shrinkage, m_step
 from modalnls.core.objective import Expansion, Objective
 from modalnls.core.problem import Problem
-from modalnls.core.ranges import NEAR_ZERO, SEED, plausible
+from modalnls.core.ranges import SEED, plausible
+from modalnls.functions.signs import search_bounds, step_bounds
 
 #: Tolerances on the distance to the optimum, in standard errors: for what is reported, and for
 #: fits that only steer a search.
@@ -27,6 +28,8 @@ MAX_ITERATIONS = 1000
 ROUNDING = (16 * float(np.finfo(float).eps)) ** 2
 # When rounding in g stops all progress, this distance still counts as converged.
 STALLED = 1e-4
+# So does this one, if so many slight steps have failed on a numerical g.
+_NOISY, _MOST_POOR_STEPS = 0.5, 3
 # Newton steps begin once MEM's steps are shorter than this many standard errors.
 _NEWTON_RANGE = 2.0
 # On many rows, a Gram matrix is reused once steps move the fit by less than this many scales.
@@ -38,9 +41,8 @@ _VALLEY_AFTER = 8
 _SINGULAR, _REGULAR = 1e-14, 1e-8
 # Enough other points, on enough rows, for one of them to lie off any plateau.
 _PROBES, _PROBE_ROWS = 64, 200
-# A step that would change a kept sign stops at this share of the value, unless that leaves it
-# less than this share of its length.
-_TOWARDS_ZERO = 0.1
+# A step stops short of changing a kept sign while that leaves this share of its gain.
+_LEFT_OF_STEP = 0.01
 # Unless progress is slow, a projection serves until the weights have changed by this share.
 _STALE = 0.1
 # Among many levels some always lie where two modes merge, and creep. So the tolerance is at
@@ -104,7 +106,6 @@ def solve(
     warm: bool = False,
     after: Solution | None = None,
     projects: bool = True,
-    checks: bool = True,
 ) -> Solution:
     """Go downhill from `start`, moving the parameters at the sorted positions `free`.
 
@@ -120,11 +121,9 @@ def solve(
         A solution for the same g and much the same rows, whose workspace is taken over.
     projects : bool
         False lets absorbed effects follow the slopes by the last projection, to first order.
-    checks : bool
-        False lets a plateau count as converged.
     """
     problem = objective.problem
-    bounds = problem.bounds and (problem.bounds[0][free], problem.bounds[1][free])
+    bounds = _at(problem.bounds, free)
     projects = projects and problem.effects is not None
     walk = _Walk(
         objective, free, bounds, shrinkage, (after and after.workspace) or Workspace(), projects
@@ -139,9 +138,13 @@ def solve(
     if projects and tolerance < STALLED:
         walk.objective = walk.objective.projected(end, enough, np.inf)[0]
         end = walk.objective.expand(end.beta, free)
-    if checks and converged and tolerance < LOOSE and problem.g.has_local_optima:
+    if converged and tolerance < LOOSE and problem.g.has_local_optima:
         converged = not walk.is_on_plateau(end)
     return Solution(walk.objective.problem, end, converged, iterations, walk.workspace)
+
+
+def _at(bounds: Bounds, free: Indices) -> Bounds:
+    return bounds and (bounds[0][free], bounds[1][free])
 
 
 def is_on_plateau(problem: Problem, beta: Floats, free: Indices) -> bool:
@@ -151,9 +154,8 @@ def is_on_plateau(problem: Problem, beta: Floats, free: Indices) -> bool:
     if found >= min(len(free), len(problem)):
         return False
     # A plateau is one even if the bounds allow nothing else.
-    few = replace(problem.thinned(_PROBE_ROWS + 2 * len(free)), bounds=None)
     few = replace(
-        few, bounds=few.signed_bounds(beta if few.g.signs is None else few.g.signs, NEAR_ZERO)
+        problem.thinned(_PROBE_ROWS + 2 * len(free)), bounds=search_bounds(problem.g, None, beta)
     )
     for probe in plausible(few, beta, free, _PROBES, np.random.default_rng(SEED)):
         # The user never asked for this point, so a failure there proves nothing.
@@ -175,11 +177,13 @@ def rank(gram: Floats, tolerance: float = _SINGULAR) -> int:
 class _Walk:
     objective: Objective
     free: Indices
-    bounds: tuple[Floats, Floats] | None
+    bounds: Bounds
     shrinkage: Shrinkage | None
     workspace: Workspace
     projects: bool
     _rounding: tuple[Expansion | None, float] = None, 0.0
+    _goal: float = np.inf
+    _poor_steps: int = 0
 
     def __post_init__(self) -> None:
         self.reuses_gram = self.objective.has_costly_gram(self.free) and not self.projects
@@ -213,19 +217,15 @@ class _Walk:
         """
         gram = here.gram if damping is None else here.gram + np.diag(damping)
         beta, length = self._step(here, gram, self.bounds)
-        problem = self.objective.problem
-        if (signs := problem.g.signs) is not None and (beta * signs < 0)[
-            here.beta * signs > 0
-        ].any():
-            lower, upper = problem.signed_bounds(here.beta, _TOWARDS_ZERO)  # type: ignore[misc]
-            near, short = self._step(here, gram, (lower[self.free], upper[self.free]))
-            if short > _TOWARDS_ZERO**2 * length:
+        problem, signs = self.objective.problem, self.objective.problem.g.signs
+        if signs is not None and ((here.beta * signs > 0) & (beta * signs < 0)).any():
+            bounds = step_bounds(problem.g, problem.bounds, here.beta)
+            near, short = self._step(here, gram, _at(bounds, self.free))
+            if short > _LEFT_OF_STEP * length:
                 return near, short
         return beta, length
 
-    def _step(
-        self, here: Expansion, gram: Floats, bounds: tuple[Floats, Floats] | None
-    ) -> tuple[Floats, float]:
+    def _step(self, here: Expansion, gram: Floats, bounds: Bounds) -> tuple[Floats, float]:
         current = here.beta[self.free]
         moved = m_step(gram, here.score, current, bounds, self.shrinkage)
         beta = here.beta.copy()
@@ -327,6 +327,9 @@ class _Walk:
                     fall = here.loss + self.penalty(here.beta) - beyond.loss - self.penalty(second)
                     there, gain = beyond, max(gain, fall / length)
             stale = self.reuses_gram and here.newton and not 0.7 < gain < 1.3
+            if gain < 0.25 and self._is_stalled(here, length):
+                remaining = self.propose(here, None)[1]
+                return here, self.is_negligible(here, remaining, _NOISY), iteration + 1
             if gain > 1e-4:
                 here, growth, failures = there, 4.0, 0
                 damping_scale = np.maximum(0.5 * damping_scale, here.gram.diagonal())
@@ -341,6 +344,19 @@ class _Walk:
                 growth, failures = min(2 * growth, 100.0), failures + 1
         close = self.is_optimal(here, *self.propose(here, None), max(tolerance, STALLED))
         return here, close and drift < LOOSE, iteration + 1
+
+    def _is_stalled(self, here: Expansion, length: float) -> bool:
+        """Count a poor step, and say whether slight ones keep failing with no progress between.
+
+        A g that solves an equation numerically is rough at the scale of its own tolerance.
+        """
+        if not (self.objective.problem.g.is_slow and length < _LEFT_OF_STEP * here.variance):
+            return False
+        if here.loss < self._goal:
+            self._goal = here.loss - _LEFT_OF_STEP**0.5 * self.propose(here, None)[1]
+            self._poor_steps = 0
+        self._poor_steps += 1
+        return self._poor_steps > _MOST_POOR_STEPS
 
     def _bend(self, here: Expansion, damping_scale: Floats) -> float:
         """The curvature along the undamped step: less damping than this changes nothing."""

@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from modalnls._typing import Floats, Indices
-from modalnls.core.algebra import median
+from modalnls.core.algebra import marked, median
 from modalnls.core.losses import Loss
 from modalnls.core.objective import Objective
 from modalnls.core.problem import Problem
-from modalnls.core.ranges import NEAR_ZERO
 from modalnls.core.solver import LOOSE, MAX_ITERATIONS, TIGHT, Solution, rank, solve
 from modalnls.estimators.projection import Effort, Projection, broadcasts, linear_parameters
 from modalnls.exceptions import EstimationError
 from modalnls.functions.absorbed import Absorbed
 from modalnls.functions.index import linear
+from modalnls.functions.signs import search_bounds
+from modalnls.functions.user import call_budget
 
 #: The weight of a row that a start leaves out. It still places a level that has no other rows.
 FAINT = 1e-4
@@ -34,6 +35,8 @@ _CLEARLY_BETTER = 20.0
 _EQUAL = 0.01
 # In doubt, the solver runs from this many points, since the search's own steps stop early.
 _FINALISTS = 3
+# The calls of a user's g that one search may make for each parameter, and those of a slow g.
+_CALLS, _SLOW_CALLS = 5000, 100
 # For a hint that is itself a good fit, as in the bootstrap: one look around, with no steps.
 _GLANCE = Effort(points=24, rounds=1, refined=1, steps=0)
 
@@ -101,12 +104,8 @@ def descend(
     best = reduce(_better, map(run, guesses))
     if not problem.g.has_local_optima and np.isfinite(best.loss):
         return best
-    # A sign that the descent has had to change is not kept.
-    hint = problem.clip(guesses[0])
-    signed = replace(
-        problem, bounds=problem.signed_bounds(hint * (best.beta * hint > 0), NEAR_ZERO)
-    )
-    found = _search(Objective(signed, loss), best, hint, free, max_iterations)
+    with call_budget((_SLOW_CALLS if problem.g.is_slow else _CALLS) * len(free)):
+        found = _search(objective, best, problem.clip(guesses[0]), free, max_iterations)
     if found is not best:
         best = found if problem.g.signs is None else run(found.beta)
     if not (flipped := best.beta * guesses[0] < 0).any():
@@ -149,21 +148,32 @@ def _search(
         return best
     # Spaced rows come in an order of their own, so the search is blind to the user's.
     shape = problem.subset(problem.rows.spaced(min(len(problem), _SHAPE_ROWS + 2 * len(free))))
+    shape = replace(shape, bounds=search_bounds(problem.g, problem.bounds, best.beta))
     solved = linear_parameters(shape, hint, free, _FEW_NONLINEAR) if few else free[:0]
     others = np.setdiff1d(free, solved)
     if not len(others) or (trusted and len(others) > _FEW_NONLINEAR):
         return best
-    search = partial(Projection(shape, objective.loss, solved, others).search, hint)
+    # g can take either sign of a parameter that it is linear in, if that proves to fit better.
+    shape = replace(
+        shape,
+        bounds=search_bounds(problem.g, problem.bounds, best.beta * ~marked(solved, len(hint))),
+    )
+    objective = Objective(replace(problem, bounds=shape.bounds), objective.loss)
+    search = partial(Projection(shape, objective.loss, solved, others).promising, hint, best.beta)
     # A start with no amplitude, as the built-in curves have, favours no optimum.
     favoured = sound and (hint[solved] if len(solved) else hint).any()
     margin = _CLEARLY_BETTER if favoured else _EQUAL
-    settled = trusted and 2 * (objective.value(hint) - best.loss) < margin * best.expansion.variance
-    if settled and all(objective.value(point) >= best.loss for point in search(_GLANCE)):
-        return best
+    # The user never asked for these points, so any failure only rules one out.
+    with suppress(Exception):
+        settled = (
+            trusted and 2 * (objective.value(hint) - best.loss) < margin * best.expansion.variance
+        )
+        if settled and all(objective.value(point) >= best.loss for point in search(_GLANCE)):
+            return best
     found = best
-    for effort in _efforts(len(others), broadcasts(problem) or not trusted):
+    affordable = broadcasts(problem) or not (trusted or problem.g.is_slow)
+    for effort in _efforts(len(others), affordable)[: 1 if problem.g.is_slow else None]:
         for point in search(effort)[: 1 if trusted else _FINALISTS]:
-            # The user never asked for this point, so any failure only rules it out.
             with suppress(Exception):
                 end = solve(objective, point, free, tolerance=LOOSE, max_iterations=max_iterations)
                 found = _preferred(found, end)

@@ -86,6 +86,14 @@ class Projection:
     linear: Indices
     others: Indices
 
+    def promising(self, hint: Floats, best: Floats, effort: Effort) -> Floats:
+        """Search, but leave out the points that change a kept sign and do not beat `best`."""
+        points, signs = self.search(hint, effort), self.problem.g.signs
+        if signs is None or not (changed := (points * signs < 0).any(axis=1)).any():
+            return points
+        losses = self._profile(np.vstack([best, points]))[2]
+        return points[~changed | (losses[1:] < (1 - _TIE) * losses[0])]
+
     def search(self, hint: Floats, effort: Effort) -> Floats:
         """Return points in different basins, the best first."""
         random = np.random.default_rng(SEED)

@@ -87,6 +87,11 @@ class MeanFunction(ABC):
         return self
 
     @property
+    def is_slow(self) -> bool:
+        """Whether g may solve an equation numerically, which makes it costly and inexact."""
+        return False
+
+    @property
     def absorbed_df(self) -> int:
         """The degrees of freedom that absorbed effects take."""
         return 0
@@ -128,6 +133,10 @@ class Restricted(MeanFunction):
     def without_rows(self) -> MeanFunction:
         return Restricted(self.full.without_rows(), self.kept, self.held)
 
+    @property
+    def is_slow(self) -> bool:
+        return self.full.is_slow
+
     def embed(self, beta: Floats) -> Floats:
         """Put the held values back."""
         padded = self.held.copy()
@@ -167,6 +176,10 @@ class Shifted(MeanFunction):
 
     def without_rows(self) -> MeanFunction:
         return Shifted(self.inner.without_rows(), self.size)
+
+    @property
+    def is_slow(self) -> bool:
+        return self.inner.is_slow
 
     def parameters(self, columns: Sequence[str]) -> list[Parameter]:
         return [*self.inner.parameters(columns), Parameter("constant")]

@@ -13,6 +13,8 @@ _EPSILON = float(np.finfo(float).eps)
 # A complex step has no cancellation, so it can be far below any parameter's scale.
 _IMAGINARY_STEP = 1e-100
 _GOOD_ERROR = 1e-9
+# With this error, one side holds a jump, such as an ODE solver makes, and the other side is taken.
+_JUMP = 0.01
 
 
 def complex_step(function: Function, beta: Floats, j: int) -> Floats:
@@ -51,8 +53,13 @@ def central_difference(
             continue
         rounding = _EPSILON * max(size / change, 1.0)
         truncation = max((_norm(above - 2 * value + below, usable) / change) ** 2, 1e-30)
+        if least < min(rounding + truncation, _JUMP):
+            # The last step did better, so what limits it is noise in the function.
+            break
         if rounding + truncation < least:
             best, least = (above - below) / (up[j] - down[j]), rounding + truncation
+            if truncation > _JUMP:
+                best = min(above - value, value - below, key=lambda d: _norm(d, usable)) / step
         factor = (rounding / truncation) ** (1 / 3) if rounding < 1e-3 else 1e4
         if least < _GOOD_ERROR or 0.5 < factor < 2:
             break

@@ -1,7 +1,7 @@
 """A mean function that the user wrote."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ _JAC_TOLERANCE = 1e-4
 _COMPLEX_TOLERANCE = 1e-6
 _CHECKED_ROWS = 500
 _INSIDE_DOMAIN = ContextVar("inside_domain", default=False)
+_CALLS_LEFT = ContextVar("calls_left", default=np.inf)
 
 
 class _Evaluation(NamedTuple):
@@ -56,6 +57,10 @@ class UserFunction(MeanFunction):
     @property
     def name(self) -> str:  # type: ignore[override]
         return str(getattr(self.g, "__name__", "callable")).replace("<lambda>", "callable")
+
+    @property
+    def is_slow(self) -> bool:
+        return self.series is not None or not self.analytic
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last": None}
@@ -118,7 +123,7 @@ class UserFunction(MeanFunction):
 
     @thread_warnings("ignore")
     def check(self, X: Floats, beta: Floats, call: str) -> None:
-        """Refuse a g that fails, has the wrong shape, or lets rows depend on each other unasked."""
+        """Refuse a g that fails, or has the wrong shape. `call` says how it is called."""
         X = X if self.series is None else self.series
         try:
             whole = np.asarray(self.g(_read_only(X), beta.copy()))
@@ -131,13 +136,16 @@ class UserFunction(MeanFunction):
             raise ValueError(f"g must return shape ({len(X)},), but returned {whole.shape}.")
         if whole.dtype.kind not in "fiub":
             raise TypeError(f"g must return real numbers, but returned {whole.dtype}.")
+
+    @thread_warnings("ignore")
+    def check_rows(self, X: Floats, beta: Floats) -> None:
+        """Refuse a g that lets rows depend on each other, unless it has the whole series."""
         if self.series is not None:
             return
-        moved = nudge(X, beta, self.listed)
         rows = np.arange(len(X))[::-2][:1000]
-        expected = self._trial(X, moved)[rows]
+        expected = self._trial(X, beta)[rows]
         try:
-            gap = disagreement(self._evaluate(X[rows], moved), expected)
+            gap = disagreement(self._evaluate(X[rows], beta), expected)
         except Exception:
             gap = np.inf if np.isfinite(expected).any() else 0.0
         if gap > 1e-9:
@@ -178,8 +186,14 @@ class UserFunction(MeanFunction):
                     f"{self.listed[j].name!r} (column {j}), by {gap:.2g} of its size."
                 )
 
+    def _call(self, X: Floats, beta: Floats) -> Any:
+        if not (left := _CALLS_LEFT.get()):
+            raise RuntimeError("The search has used up its calls of g.")
+        _CALLS_LEFT.set(left - 1)
+        return np.asarray(self.g(_read_only(X), beta.copy())).reshape(len(X))
+
     def _evaluate(self, X: Floats, beta: Floats) -> Floats:
-        values = np.asarray(self.g(_read_only(X), beta.copy())).reshape(len(X))
+        values = self._call(X, beta)
         if values.dtype.kind == "c":
             values = np.where(values.imag == 0, values.real, np.nan)
         return values.astype(float, copy=False)
@@ -195,11 +209,20 @@ class UserFunction(MeanFunction):
         return jacobian
 
     def _complex(self, X: Floats, beta: Floats, j: int) -> Floats:
-        rows = _read_only(X)
-        return complex_step(lambda b: np.asarray(self.g(rows, b)).reshape(len(X)), beta, j)
+        return complex_step(lambda b: self._call(X, b), beta, j)
 
     def _difference(self, X: Floats, beta: Floats, j: int, value: Floats) -> tuple[Floats, float]:
         return central_difference(lambda b: self._trial(X, b), beta, j, value)
+
+
+@contextmanager
+def call_budget(calls: int) -> Iterator[None]:
+    """Let a user's g be called so often. After that each call fails, which ends a search."""
+    token = _CALLS_LEFT.set(calls)
+    try:
+        yield
+    finally:
+        _CALLS_LEFT.reset(token)
 
 
 def raise_own_error(g: MeanFunction, X: Floats, beta: Floats) -> None:

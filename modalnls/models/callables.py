@@ -11,7 +11,7 @@ from modalnls.data.columns import constant_columns
 from modalnls.data.dataset import Dataset
 from modalnls.data.parameters import by_name, finite_numbers
 from modalnls.exceptions import unknown
-from modalnls.functions.base import Parameter
+from modalnls.functions.base import MeanFunction, Parameter
 from modalnls.functions.signature import Arguments, Unpacked
 from modalnls.functions.user import UserFunction, nudge
 
@@ -32,29 +32,37 @@ def user_function(
     series = None if data.series is None else data.series.X
     if arguments := Arguments.of(g):
         names, values = _named_arguments(arguments, named, values)
-        function = UserFunction(g, jac, [*map(Parameter, names)], series)
-        function = _unpacked(function, arguments, data.X, values)
-        return function.verified(data.X, nudge(data.X, values, function.listed)), values
-    by_column = [Parameter(name, j) for j, name in enumerate(data.columns)]
-    if named and from_formula and set(named) <= set(data.columns):
-        values = np.array([named.get(name, 0.0) for name in data.columns])
-        listed, others = by_column, list(data.columns)
+        plain = UserFunction(g, jac, [*map(Parameter, names)], series)
+        function, beta = _unpacked(plain, arguments, data.X, values), values
     else:
-        others = list(
-            named or (f"b{j}" for j in range(len(by_column if values is None else values)))
-        )
-        matched = not named and len(others) == len(by_column)
-        listed = by_column if matched else [*map(Parameter, others)]
-    beta = np.zeros(len(listed)) if values is None else values
-    function = UserFunction(g, jac, saved or listed, series)
-    function.check(data.X, beta, "g(X, beta), with X a two-dimensional numpy array")
+        names, listed, values = _places(data.columns, named, values, from_formula)
+        function = UserFunction(g, jac, saved or listed, series)
+        beta = np.zeros(len(listed)) if values is None else values
+        function.check(data.X, beta, "g(X, beta), with X a two-dimensional numpy array")
     beta = nudge(data.X, beta, function.listed)
-    if function.listed is by_column:
+    function.check_rows(data.X, beta)
+    if not saved and any(parameter.column is not None for parameter in function.listed):
         owned = _coefficients(replace(function, series=None), function.sample(data.X), beta, data.X)
-        function.listed = [
-            by_column[j] if j in owned else Parameter(n) for j, n in enumerate(others)
-        ]
+        function.listed = [listed[j] if j in owned else Parameter(n) for j, n in enumerate(names)]
     return function.verified(data.X, beta), values
+
+
+def takes_intercept(g: Any) -> bool:
+    """Say whether g gets a formula's intercept column. `curve_fit`'s x is the variables alone."""
+    g = g.g if isinstance(g, UserFunction) else g
+    return g.takes_intercept if isinstance(g, MeanFunction) else not Arguments.of(g)
+
+
+def _places(
+    columns: list[str], named: dict[str, float] | None, values: Floats | None, from_formula: bool
+) -> tuple[list[str], list[Parameter], Floats | None]:
+    """For g(X, beta): the parameters' own names, the columns that they may belong to, the start."""
+    by_column = [Parameter(name, j) for j, name in enumerate(columns)]
+    if named and from_formula and set(named) <= set(columns):
+        return columns, by_column, np.array([named.get(name, 0.0) for name in columns])
+    names = list(named or (f"b{j}" for j in range(len(columns if values is None else values))))
+    matched = not named and len(names) == len(columns)
+    return names, by_column if matched else [*map(Parameter, names)], values
 
 
 def _named_arguments(

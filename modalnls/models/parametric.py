@@ -33,9 +33,9 @@ from modalnls.functions.index import IndexFunction, linear
 from modalnls.functions.user import UserFunction
 from modalnls.models import assembly
 from modalnls.models.base import DataModel, either_weights, formula_names
-from modalnls.models.callables import user_function
+from modalnls.models.callables import takes_intercept, user_function
 from modalnls.models.separation import describe_separation
-from modalnls.postfit.held import running_off
+from modalnls.postfit.profiles.refits import running_off
 from modalnls.postfit.record import Record
 from modalnls.postfit.refits import narrowed
 from modalnls.results.base import Results
@@ -295,7 +295,7 @@ class PenalizedModel(DataModel):
 
         def read_terms(only: Mask | None) -> Dataset:
             scope = Scope(table, namespace)
-            design = Design(right, scope, getattr(g, "takes_intercept", True))
+            design = Design(right, scope, takes_intercept(g))
             return read(FormulaEncoder(scope, designs={"": design}), only)
 
         def read_arithmetic(only: Mask | None) -> Dataset:
@@ -373,7 +373,10 @@ class PenalizedModel(DataModel):
         free = whole.fit.selected
         model = self.restricted(free[free < self.terms.size])
         procedure = model.procedure(whole.options)
-        record = model.record(procedure, narrowed(whole, procedure), whole.covariance.only(free))
+        estimate = narrowed(whole, procedure)
+        record = model.record(
+            procedure, estimate, whole.narrowed_covariance(procedure, estimate.fit)
+        )
         return model.results(replace(record, whole=whole, profiled=whole.profiled))
 
     def predict(self, params: Any, exog: Any = None) -> Any:

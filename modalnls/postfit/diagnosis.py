@@ -52,11 +52,13 @@ def _convergence(record: Record) -> Iterator[ModalNLSWarning]:
             "suit a limiting form of the curve. Fit that form, or use fixed= or bounds=."
         )
     elif not record.fit.solution.converged:
-        signs = " The search keeps the start's signs." * bool(np.any(record.fit.problem.g.signs))
+        g = record.fit.problem.g
+        advice = " The search keeps the start's signs." * bool(np.any(g.signs))
+        advice += " If g solves an equation, tighten that solver's tolerance." * g.is_slow
         yield ConvergenceWarning(
             "The fit did not converge: the optimality conditions do not hold at this estimate. "
             "Try another start or bounds, and check that the data can determine each parameter."
-            + signs
+            + advice
         )
 
 

@@ -122,7 +122,7 @@ class Record:
         whole = self.whole and self.whole.with_covariance(kind)
         with np.errstate(all="ignore"):
             found = (
-                whole.covariance.only(whole.fit.selected)
+                whole.narrowed_covariance(procedure, self.fit)
                 if whole
                 else full_covariance(self.estimate, procedure)
             )
@@ -140,6 +140,23 @@ class Record:
             whole=whole,
             profiled=True,
         )
+
+    def narrowed_covariance(self, procedure: Procedure, fit: Fit) -> Covariance:
+        """Return the covariance of this fit's selected parameters, which are all that `fit` has."""
+        found, own = self.covariance.only(self.fit.selected), procedure.parameter_map
+        if own is None:
+            return found
+        # The reported parameters also move with the dropped ones.
+        moves = self.parameters.changes(self.fit.beta, self.covariance.allowance)
+        allowance = found.allowance.copy()
+        allowance[: own.size] = (
+            np.linalg.solve(
+                own.changes(fit.beta, np.eye(own.size)), moves[self.fit.selected[: own.size]]
+            )
+            if allowance.size
+            else 0.0
+        )
+        return replace(found, allowance=allowance)
 
     def without_rows(self) -> "Record":
         """Return what estimates, tests and new predictions need, with no row of the data."""

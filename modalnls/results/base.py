@@ -19,7 +19,7 @@ from modalnls.postfit import comparison, prediction, refits
 from modalnls.postfit.anderson_rubin import AndersonRubin
 from modalnls.postfit.diagnosis import parameter_findings
 from modalnls.postfit.instruments import InstrumentTests, instrument_tests
-from modalnls.postfit.profile import Profile, profiles
+from modalnls.postfit.profiles.intervals import Profile, profiles
 from modalnls.postfit.reported import Reported
 from modalnls.results.fitted import Fitted
 from modalnls.results.plots import diagnostics
@@ -256,5 +256,4 @@ class Results(Fitted):
             raise ValueError(
                 "None of these parameters has a standard error, so none has a profile."
             )
-        by_name = {self.names[j]: profile for j, profile in found.items()}
-        return diagnostics.plot_profiles(by_name, check_level(alpha))
+        return diagnostics.plot_profiles(found, self.reported, check_level(alpha))

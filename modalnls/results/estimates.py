@@ -17,7 +17,7 @@ from modalnls.data.parameters import Layout
 from modalnls.exceptions import WeakInstrumentWarning, listing, unknown
 from modalnls.postfit.anderson_rubin import AndersonRubin
 from modalnls.postfit.arguments import choice
-from modalnls.postfit.profile import Profile
+from modalnls.postfit.profiles.intervals import Profile
 from modalnls.postfit.reported import Reported
 from modalnls.results.contrasts import ContrastResults, MultiCompResult, WaldTestResults
 from modalnls.results.render import check_level, number

@@ -23,7 +23,7 @@ from modalnls.postfit.anderson_rubin import AndersonRubin, anderson_rubin, is_de
 from modalnls.postfit.dependence import covariance_type, read_clusters
 from modalnls.postfit.diagnosis import diagnose
 from modalnls.postfit.margins.table import marginal_effects
-from modalnls.postfit.profile import Profile
+from modalnls.postfit.profiles.intervals import Profile
 from modalnls.postfit.record import Record
 from modalnls.postfit.refits import put_back, with_every_term
 from modalnls.postfit.reported import Reported

@@ -7,8 +7,9 @@ import numpy as np
 from modalnls._typing import Floats
 from modalnls.estimators.base import TuningCurve
 from modalnls.estimators.scale import OUTLIER_CUTOFF
-from modalnls.postfit.profile import Profile
+from modalnls.postfit.profiles.intervals import Profile
 from modalnls.postfit.refits import standardized_path
+from modalnls.postfit.reported import Reported
 from modalnls.results.plots.drawing import FIT, QUIET, legend, panel_grid, plain, scatter, subplots
 
 if TYPE_CHECKING:
@@ -67,23 +68,23 @@ def plot_curves(names: list[str], grid: Floats, curves: list[Floats], rug: Float
     return figure
 
 
-def plot_profiles(profiles: dict[str, Profile], alpha: float) -> "Figure":
+def plot_profiles(profiles: dict[int, Profile], reported: Reported, alpha: float) -> "Figure":
     """Draw each parameter's signed root tau, with Wald's line and the interval's level."""
     figure, panels = panel_grid(len(profiles), sharey=True)
-    for panel, (name, profile) in zip(panels, profiles.items(), strict=True):
-        level, estimate = profile.critical(alpha), profile.estimate
+    for panel, (j, profile) in zip(panels, profiles.items(), strict=True):
+        level = profile.critical(alpha)
         limits, reach = profile.limits(alpha), _PROFILE_REACH * level
         low, high = profile.span(alpha, _PROFILE_REACH)
         values = np.linspace(low, high, 201)
         panel.plot(values, list(map(profile.tau, values)), color=FIT, label="profile")
-        wald = (values - estimate) / profile.error
+        wald = (values - reported.params[j]) / reported.errors[j]
         panel.plot(values, wald, color=QUIET, linestyle="--", linewidth=1, label="Wald")
         label = f"{100 * (1 - alpha):g}% limits"
-        ends = [(t, tau) for t in limits[np.isfinite(limits)] if abs(tau := profile.tau(t)) > 0]
+        ends = [(t, profile.tau(t)) for t in limits[np.isfinite(limits)]]
         panel.plot(*np.reshape(ends, (-1, 2)).T, "o", color=FIT, label=label)
         for height in (-level, level):
             panel.axhline(height, color=QUIET, linestyle=":", linewidth=1)
-        panel.set(xlabel=plain(name), ylim=(-reach, reach))
+        panel.set(xlabel=plain(reported.names[j]), ylim=(-reach, reach))
         panel.locator_params(axis="x", nbins=5)
     panels[0].set_ylabel("tau")
     legend(figure, panels[0])

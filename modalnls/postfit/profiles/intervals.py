@@ -6,13 +6,13 @@ where A is the inverse bread and V the covariance. The scale, spread and bandwid
 interval reaches from the estimate to where |tau| first passes the t quantile (Bates and Watts
 1988).
 
-Each side is walked outwards as far as a question needs, in steps that do not depend on the question.
-Between two refits, tau is the cubic that has their values and slopes. Zero is one of the steps, so
-a p-value cannot contradict an interval.
+Each side is walked outwards as far as a question needs, in steps that do not depend on the
+question. Between two refits, tau is the cubic that has their values and slopes. Zero is one of the
+steps, so a p-value cannot contradict an interval.
 """
 
 from bisect import bisect_left
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from scipy import optimize, special
 
 from modalnls._typing import Floats
 from modalnls.estimators.parameters import NormalizedMap
-from modalnls.postfit.held import Point, Refits
+from modalnls.postfit.profiles.refits import Point, Refits
 from modalnls.postfit.record import Record
 from modalnls.postfit.reported import Reported
 
@@ -38,6 +38,8 @@ _MOST_HALVINGS = 2
 _CLOSE = 1e-4
 # The level at which Wald's test must reject zero, for a callable's parameter to keep its sign.
 _CERTAIN = 0.001
+# Large rates make an ODE stiff, so beyond this multiple of its size a slow g's parameter is open.
+_SLOW_REACH = 100.0
 # tau where g is undefined.
 _UNDEFINED = 1e9
 
@@ -208,18 +210,17 @@ class Profile:
         self.df = df
         bounds = refits.fit.problem.bounds
         self.bounds = (-np.inf, np.inf) if bounds is None else (bounds[0][j], bounds[1][j])
-        self.ratio = refits.inverse_bread[j] / error**2
+        self.ratio = abs(refits.inverse_bread[j]) / error**2
 
     @cached_property
     def _sides(self) -> list[_Side]:
         assert self.refits is not None
         point = self.refits.point(self.refits.base, self.j)
-        return [
-            _Side(
-                self, sign, abs(bound - point.beta[self.j]), [_Entry(0, 0, 1 / self.error, point)]
-            )
-            for sign, bound in zip((-1, 1), self.bounds, strict=True)
-        ]
+        first, g = _Entry(0.0, 0.0, 1 / self.error, point), self.refits.fit.problem.g
+        rooms = np.abs(np.subtract(self.bounds, point.beta[self.j]))
+        if g.is_slow and g.signs is not None and g.signs[self.j]:
+            rooms = np.minimum(rooms, _SLOW_REACH * max(abs(self.estimate), abs(g.signs[self.j])))
+        return [_Side(self, sign, room, [first]) for sign, room in zip((-1, 1), rooms, strict=True)]
 
     def critical(self, alpha: float) -> float:
         """Return the t quantile for an interval at the level 1 - `alpha`."""
@@ -287,16 +288,15 @@ def profiles(record: Record, reported: Reported, positions: list[int]) -> dict[i
     """Prepare the profiles of these parameters."""
     fit, parameters, found = record.fit, record.parameters, {}
     # A callable need not be defined where a sign changes, so one that is not in doubt is kept.
-    certain = np.zeros(len(fit.beta))
     critical = -special.stdtrit(reported.dfs, _CERTAIN / 2) * reported.errors
-    certain[: len(critical)] = reported.params * (np.abs(reported.params) > critical)
-    refits = Refits(
-        replace(fit, problem=replace(fit.problem, bounds=fit.problem.signed_bounds(certain, 0.0)))
-    )
+    certain = np.zeros(len(fit.beta), dtype=bool)
+    if (signs := fit.problem.g.signs) is not None:
+        certain[: len(critical)] = reported.params * np.sign(signs[: len(critical)]) > critical
+    refits = Refits(fit, certain)
     for j in positions:
         error, df = reported.errors[j], reported.dfs[j]
         if isinstance(parameters, NormalizedMap) and j in parameters.moved:
-            plain = Refits(parameters.in_users_units(record.fit))
+            plain = Refits(parameters.in_users_units(fit), certain)
             own = Profile(plain, j, reported.params[j], error, df)
             found[j] = _ShareProfile(plain, j, error, df) if j == parameters.moved[1] else own
         else:

@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modalnls._typing import Floats, Indices
-from modalnls.core.algebra import invert, solve_gram
+from modalnls._typing import Floats, Indices, Mask
+from modalnls.core.algebra import finite, invert, solve_gram
 from modalnls.core.fit import Fit
 from modalnls.core.losses import Squared
 from modalnls.core.objective import Expansion, Objective
-from modalnls.core.solver import solve
+from modalnls.core.solver import LOOSE, solve
+from modalnls.functions.signs import signed_bounds, step_bounds
 from modalnls.inference.equations import Equations
 from modalnls.inference.sandwich import inverse_bread
 
-# In standard errors. The last step's gain is added, so the loss is far more exact than this.
-_TOLERANCE = 0.01
 _MOST_ITERATIONS = 50
 # A parameter is moved by this factor at a time, and a chi-square below the second is no change.
 _FACTOR, _FLAT = 4.0, 1e-4
@@ -53,10 +52,16 @@ class _Wider(Objective):
 
 
 class Refits:
-    """Refits with one parameter held, at a fit's tuning."""
+    """Refits with one parameter held, at a fit's tuning. The `signed` ones cannot cross zero."""
 
-    def __init__(self, fit: Fit) -> None:
-        self.fit = fit
+    def __init__(self, fit: Fit, signed: Mask) -> None:
+        problem = fit.problem
+        bounds = signed_bounds(problem.g, problem.bounds, np.where(signed, 0.0, np.nan))
+        self.fit = (
+            fit
+            if bounds is problem.bounds
+            else replace(fit, problem=replace(problem, bounds=bounds))
+        )
 
     @cached_property
     def base(self) -> Expansion:
@@ -79,15 +84,7 @@ class Refits:
     ) -> tuple[Expansion, bool]:
         """Solve for the parameters at `moved`, and expand along all that are free."""
         wider = _Wider(objective.problem, objective.loss, self.fit.free, [])
-        found = solve(
-            wider,
-            beta,
-            moved,
-            tolerance=_TOLERANCE,
-            max_iterations=iterations,
-            warm=True,
-            checks=False,
-        )
+        found = solve(wider, beta, moved, tolerance=LOOSE, max_iterations=iterations, warm=True)
         if wider.seen[-1].fitted is not found.fitted:
             replace(wider, problem=found.problem).expand(found.beta, moved, found.expansion.newton)
         return wider.seen[-1], found.converged
@@ -104,7 +101,7 @@ class Refits:
         tangent[free[moves]] = -steps[:, 0]
         tangent[j] = 1.0
         left = converged * 0.5 * here.score[moves].dot(steps[:, 1])
-        slope = -float(here.score.dot(tangent[free]))
+        slope = -float(finite(here.score.dot(tangent[free])))
         return Point(here.beta, here.loss - left - self.base.loss, slope, tangent, converged)
 
     def held(self, j: int, value: float, near: Point, other: Point, expected: float) -> Point:
@@ -113,6 +110,8 @@ class Refits:
         objective, others = fit.objective, fit.free[fit.free != j]
         for careful in (False, True):
             beta = near.beta.copy() if careful else _predicted(j, value, near, other)
+            if short := step_bounds(objective.problem.g, None, near.beta):
+                beta = np.where(beta * near.beta < 0, np.clip(beta, *short), beta)
             beta[j] = value
             # The user never asked for these points, so any failure only rules one out.
             with suppress(Exception):
@@ -150,7 +149,7 @@ def running_off(fit: Fit, start: Floats, candidates: Indices) -> list[int]:
 
     The loss does not rise as such a parameter grows, and does rise on its way back to the start.
     """
-    refits = Refits(fit)
+    refits = Refits(fit, fit.beta * start > 0)
     here = fit.objective.expand(fit.beta, fit.free)
     if fit.solution.converged:
         # A fit can stop on its way out only where a parameter's error exceeds its size.

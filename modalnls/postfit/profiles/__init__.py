@@ -1,0 +1,1 @@
+"""Profiles of the loss along one parameter."""
