@@ -34,7 +34,7 @@ from modalnls.storage.writing import save
 
 Fitted.use_storage(save, load)
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "MCP",

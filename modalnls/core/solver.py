@@ -184,6 +184,7 @@ class _Walk:
     _rounding: tuple[Expansion | None, float] = None, 0.0
     _goal: float = np.inf
     _poor_steps: int = 0
+    _held_back: bool = False
 
     def __post_init__(self) -> None:
         self.reuses_gram = self.objective.has_costly_gram(self.free) and not self.projects
@@ -217,13 +218,18 @@ class _Walk:
         """
         gram = here.gram if damping is None else here.gram + np.diag(damping)
         beta, length = self._step(here, gram, self.bounds)
-        problem, signs = self.objective.problem, self.objective.problem.g.signs
-        if signs is not None and ((here.beta * signs > 0) & (beta * signs < 0)).any():
-            bounds = step_bounds(problem.g, problem.bounds, here.beta)
-            near, short = self._step(here, gram, _at(bounds, self.free))
-            if short > _LEFT_OF_STEP * length:
-                return near, short
-        return beta, length
+        g, bounds = self.objective.problem.g, self.objective.problem.bounds
+        self._held_back = False
+        if g.signs is None or (near := step_bounds(g, bounds, here.beta)) is None:
+            return beta, length
+        # A step that only shrinks a parameter does no harm.
+        if ((np.clip(beta, *near) == beta) | (abs(2 * beta - here.beta) < abs(here.beta))).all():
+            return beta, length
+        short = self._step(here, gram, _at(near, self.free))
+        if short[1] < _LEFT_OF_STEP * length:
+            short = self._step(here, gram, _at(step_bounds(g, bounds, here.beta, True), self.free))
+        self._held_back = short[1] < _LEFT_OF_STEP * length
+        return short
 
     def _step(self, here: Expansion, gram: Floats, bounds: Bounds) -> tuple[Floats, float]:
         current = here.beta[self.free]
@@ -262,7 +268,7 @@ class _Walk:
 
     def is_optimal(self, here: Expansion, beta: Floats, length: float, tolerance: float) -> bool:
         """Say whether the undamped step to `beta` is negligible, and reaches no zero or bound."""
-        if not self.is_negligible(here, length, tolerance):
+        if self._held_back or not self.is_negligible(here, length, tolerance):
             return False
         if self.shrinkage is None and self.bounds is None:
             return True

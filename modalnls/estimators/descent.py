@@ -156,7 +156,7 @@ def _search(
     # g can take either sign of a parameter that it is linear in, if that proves to fit better.
     shape = replace(
         shape,
-        bounds=search_bounds(problem.g, problem.bounds, best.beta * ~marked(solved, len(hint))),
+        bounds=search_bounds(problem.g, problem.bounds, best.beta, marked(solved, len(hint))),
     )
     objective = Objective(replace(problem, bounds=shape.bounds), objective.loss)
     search = partial(Projection(shape, objective.loss, solved, others).promising, hint, best.beta)

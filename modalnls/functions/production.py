@@ -53,6 +53,7 @@ class LogCES(MeanFunction):
     origin: Floats | None = None
 
     name = "log_ces"
+    additive = True
     takes_intercept = False
     positive_inputs = True
 
@@ -133,6 +134,7 @@ class CES(LogCES):
     """exp(a) * (d * K**-rho + (1 - d) * L**-rho)**(-v / rho), with an additive error."""
 
     name = "ces"
+    additive = False
 
     def linearize(self, X: Floats, beta: Floats, free: Indices) -> tuple[Floats, Floats]:
         logarithm, jacobian = super().linearize(X, beta, free)

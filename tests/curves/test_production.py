@@ -32,10 +32,12 @@ def test_cobb_douglas_keeps_collinear_inputs(rng):
 @pytest.mark.parametrize("model", [PenalizedNLS, PenalizedModalNLS, PenalizedCQR])
 def test_ces_is_the_written_one(firms, model, tmp_path):
     start = {"a": 1, "v": 1, "rho": 1, "d": 0.4}
-    written = model.from_formula(WRITTEN, firms, start=start).fit()
-    model.from_formula("y ~ log_ces(K, L)", firms).fit().save(tmp_path / "fit")
+    # The built-in knows that its values are logarithms, and so has another model of the spread.
+    options = {"spread": "constant"} if model is PenalizedModalNLS else {}
+    written = model.from_formula(WRITTEN, firms, start=start).fit(**options)
+    model.from_formula("y ~ log_ces(K, L)", firms).fit(**options).save(tmp_path / "fit")
     loaded = load(tmp_path / "fit")
-    for result in (loaded, loaded.refit(), loaded.model.fit(start_params=loaded.params)):
+    for result in (loaded, loaded.refit(), loaded.model.fit(start_params=loaded.params, **options)):
         for name in ("params", "bse", "xi", "omega", "path_params"):
             assert_allclose(getattr(result, name), getattr(written, name), 2e-3, err_msg=name)
         assert_allclose(result.conf_int(), written.conf_int(), rtol=2e-3)
@@ -58,6 +60,12 @@ def test_ces_in_any_units(firms, formula, options):
         assert_allclose(other.fittedvalues, plain.fittedvalues, rtol=1e-6)
         assert_allclose(*(r.summary_frame()[1:3].iloc[:, :6] for r in (other, plain)), 1e-4, 1e-9)
         assert 0 <= other.conf_int().loc["d", 0] <= other.conf_int().loc["d", 1] <= 1
+
+
+def test_ces_in_any_units_of_output(firms):
+    for formula in ("I(y + log({})) ~ log_ces(K, L)", "I(exp(y) * {}) ~ ces(K, L)"):
+        fits = (PenalizedModalNLS.from_formula(formula.format(u), firms).fit() for u in (1, 0.01))
+        assert_allclose(*(result.params[1:] for result in fits), rtol=1e-5)
 
 
 def test_a_dropped_or_fixed_rho_is_cobb_douglas(firms):

@@ -37,17 +37,24 @@ def attributes(result):
     return {name: digest(value) for name, value in found.items()}, texts
 
 
+def lags(X, b):
+    """The g of the files in own_function."""
+    weights = np.exp(b[2] * np.arange(3))
+    return b[0] + b[1] * X @ weights / weights.sum()
+
+
 # The first release could not read this file without its namespace.
 @pytest.mark.parametrize(
     "path",
-    sorted(set(SAVED.glob("*.npz")) - {SAVED / "version_1_formula_map.npz"}),
+    sorted(set(SAVED.rglob("*.npz")) - {SAVED / "version_1_formula_map.npz"}),
     ids=lambda path: path.stem,
 )
 def test_a_kept_file_opens_whole(path, tmp_path):
     numbers, texts = json.loads((SAVED / "attributes.json").read_text("utf-8"))[path.stem]
-    load(path, trusted=True).save(tmp_path / "fit")
+    g = lags if path.parent.name == "own_function" else None
+    load(path, g, trusted=True).save(tmp_path / "fit")
     for each in (path, tmp_path / "fit"):
-        found, words = attributes(load(each, trusted=True))
+        found, words = attributes(load(each, g, trusted=True))
         assert words == texts
         for name, expected in numbers.items():
             assert_allclose(found[name], expected, rtol=1e-7, err_msg=name)

@@ -29,6 +29,8 @@ from modalnls.postfit.reported import Reported
 _NEAR = 0.03
 # A piece of the full table is halved if its slopes miss its rise by this share.
 _TOLERANCE = 1e-3
+# tau has levelled off if doubling the distance would add less than this.
+_LEVEL = 0.01
 # Past this p-value, tau goes on in a straight line.
 _SMALLEST = 1e-4
 # A step multiplies the distance by at most 4. A side that takes more steps than this is open.
@@ -107,7 +109,7 @@ class _Side:
         """Take one more step, unless tau is high enough or has levelled off, or at the bound."""
         profile, last = self.profile, self.steps[-1]
         gain, top = last.slope * last.distance, profile.critical(_SMALLEST)
-        level = last.distance > max(self.zero, 0) and abs(gain) <= _TOLERANCE * min(last.tau, 1)
+        level = last.distance > max(self.zero, 0) and abs(gain) <= _LEVEL * min(last.tau, 1)
         spent = len(self.steps) > _MOST_STEPS or profile.refits is None
         if spent or level or last.tau >= top or last.distance >= self.room:
             return False

@@ -17,7 +17,8 @@ from modalnls.functions.signs import signed_bounds, step_bounds
 from modalnls.inference.equations import Equations
 from modalnls.inference.sandwich import inverse_bread
 
-_MOST_ITERATIONS = 50
+# A refit takes so many rounds of so many steps, or until a round gains less than this chi-square.
+_ROUNDS, _STEPS, _SETTLED = 6, 10, 0.01
 # A parameter is moved by this factor at a time, and a chi-square below the second is no change.
 _FACTOR, _FLAT = 4.0, 1e-4
 _MOST_MOVES = 25
@@ -67,8 +68,9 @@ class Refits:
     def base(self) -> Expansion:
         """The loss's own minimum. A quantile or a shrunken estimate lies a little beside it."""
         fit = self.fit
-        iterations = _MOST_ITERATIONS * fit.solution.converged
-        return self._solved(fit.objective, fit.beta, fit.free, iterations)[0]
+        if not fit.solution.converged:
+            return fit.objective.expand(fit.beta, fit.free)
+        return self._solved(fit.objective, fit.beta, fit.free)[0]
 
     @cached_property
     def inverse_bread(self) -> Floats:
@@ -79,15 +81,21 @@ class Refits:
         diagonal[estimated] = (out @ inverse_bread(equations) * out).sum(axis=1)
         return diagonal
 
-    def _solved(
-        self, objective: Objective, beta: Floats, moved: Indices, iterations: int
-    ) -> tuple[Expansion, bool]:
-        """Solve for the parameters at `moved`, and expand along all that are free."""
-        wider = _Wider(objective.problem, objective.loss, self.fit.free, [])
-        found = solve(wider, beta, moved, tolerance=LOOSE, max_iterations=iterations, warm=True)
+    def _solved(self, objective: Objective, beta: Floats, moved: Indices) -> tuple[Expansion, bool]:
+        """Solve for the parameters at `moved`, and expand along all that are free.
+
+        Only the loss matters, so it is enough that it settles while a parameter runs off.
+        """
+        wider, before = _Wider(objective.problem, objective.loss, self.fit.free, []), np.inf
+        for _ in range(_ROUNDS):
+            found = solve(wider, beta, moved, tolerance=LOOSE, max_iterations=_STEPS, warm=True)
+            wider, beta = replace(wider, problem=found.problem), found.beta
+            gain, before = 2 * (before - found.loss), found.loss
+            if settled := found.converged or not gain > _SETTLED * found.expansion.variance:
+                break
         if wider.seen[-1].fitted is not found.fitted:
-            replace(wider, problem=found.problem).expand(found.beta, moved, found.expansion.newton)
-        return wider.seen[-1], found.converged
+            wider.expand(beta, moved, found.expansion.newton)
+        return wider.seen[-1], settled
 
     def point(self, here: Expansion, j: int, converged: bool = True) -> Point:
         """Describe a solution, with the last step that the solver left untaken."""
@@ -100,7 +108,10 @@ class Refits:
         tangent = np.zeros(len(here.beta))
         tangent[free[moves]] = -steps[:, 0]
         tangent[j] = 1.0
-        left = converged * 0.5 * here.score[moves].dot(steps[:, 1])
+        left = 0.5 * here.score[moves].dot(steps[:, 1])
+        if not left <= LOOSE**2 * here.variance:
+            # Another parameter is running off, and its linearization says nothing.
+            left, tangent = 0.0, tangent * (np.arange(len(tangent)) == j)
         slope = -float(finite(here.score.dot(tangent[free])))
         return Point(here.beta, here.loss - left - self.base.loss, slope, tangent, converged)
 
@@ -111,7 +122,9 @@ class Refits:
         for careful in (False, True):
             beta = near.beta.copy() if careful else _predicted(j, value, near, other)
             if short := step_bounds(objective.problem.g, None, near.beta):
-                beta = np.where(beta * near.beta < 0, np.clip(beta, *short), beta)
+                beta = np.where(
+                    abs(2 * beta - near.beta) < abs(near.beta), beta, np.clip(beta, *short)
+                )
             beta[j] = value
             # The user never asked for these points, so any failure only rules one out.
             with suppress(Exception):
@@ -122,8 +135,8 @@ class Refits:
                     squares = Objective(
                         objective.problem.with_spread(fit.used.spread, weights), Squared()
                     )
-                    beta = self._solved(squares, beta, others, _MOST_ITERATIONS)[0].beta
-                here, converged = self._solved(objective, beta, others, _MOST_ITERATIONS)
+                    beta = self._solved(squares, beta, others)[0].beta
+                here, converged = self._solved(objective, beta, others)
                 if here.loss - self.base.loss < found.rise:
                     found = self.point(here, j, converged)
             if found.converged and found.rise <= expected:
