@@ -8,7 +8,8 @@ import pandas as pd
 
 from modalnls._typing import Floats, Mask
 from modalnls.data.columns import as_numbers, constant_columns, dummy_levels, require_finite
-from modalnls.data.dataset import Dataset, Term, UserRows, as_series, read_weights
+from modalnls.data.dataset import Dataset, Term
+from modalnls.data.rows import UserRows, as_series, read_weights
 from modalnls.data.tables import as_pandas, as_table, detached, is_pandas, one_thread_at_a_time
 from modalnls.exceptions import listing, unknown
 

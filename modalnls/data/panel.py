@@ -8,8 +8,9 @@ import numpy as np
 
 from modalnls._typing import Mask
 from modalnls.data.columns import constant_columns, is_missing
-from modalnls.data.dataset import Dataset, Offset, WholeSeries, read_labels, read_offset
+from modalnls.data.dataset import Dataset, Offset, WholeSeries
 from modalnls.data.factors import Factors
+from modalnls.data.rows import read_labels, read_offset
 from modalnls.functions.index import Exponential
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from modalnls._typing import Floats, Indices
+from modalnls._typing import Floats, Indices, Mask
 from modalnls.core.algebra import marked, median
 from modalnls.core.losses import Loss
 from modalnls.core.objective import Objective
@@ -18,7 +18,7 @@ from modalnls.estimators.projection import Effort, Projection, broadcasts, linea
 from modalnls.exceptions import EstimationError
 from modalnls.functions.absorbed import Absorbed
 from modalnls.functions.index import linear
-from modalnls.functions.signs import search_bounds
+from modalnls.functions.signs import pressed_to_zero, search_bounds
 from modalnls.functions.user import call_budget
 
 #: The weight of a row that a start leaves out. It still places a level that has no other rows.
@@ -105,7 +105,10 @@ def descend(
     if not problem.g.has_local_optima and np.isfinite(best.loss):
         return best
     with call_budget((_SLOW_CALLS if problem.g.is_slow else _CALLS) * len(free)):
-        found = _search(objective, best, problem.clip(guesses[0]), free, max_iterations)
+        search = partial(_search, objective, problem.clip(guesses[0]), free, max_iterations)
+        found = search(best, np.zeros(len(best.beta), dtype=bool))
+        if (pressed := pressed_to_zero(problem.g, found.beta)).any() and not _is_sound(found):
+            found = search(found, pressed)
     if found is not best:
         best = found if problem.g.signs is None else run(found.beta)
     if not (flipped := best.beta * guesses[0] < 0).any():
@@ -138,9 +141,14 @@ def _preferred(holder: Solution, rival: Solution) -> Solution:
 
 
 def _search(
-    objective: Objective, best: Solution, hint: Floats, free: Indices, max_iterations: int
+    objective: Objective,
+    hint: Floats,
+    free: Indices,
+    max_iterations: int,
+    best: Solution,
+    exempt: Mask,
 ) -> Solution:
-    """Return `best`, or a better solution from elsewhere."""
+    """Return `best`, or a better solution from elsewhere. The `exempt` may take either sign."""
     problem, sound, few = objective.problem, _is_sound(best), len(free) <= _FEW_PARAMETERS
     flat = objective.terms(np.full(len(problem), median(problem.rows.y))).rho.sum()
     trusted = sound and (best.loss <= _POOR_FIT * flat or not hint.any())
@@ -148,7 +156,7 @@ def _search(
         return best
     # Spaced rows come in an order of their own, so the search is blind to the user's.
     shape = problem.subset(problem.rows.spaced(min(len(problem), _SHAPE_ROWS + 2 * len(free))))
-    shape = replace(shape, bounds=search_bounds(problem.g, problem.bounds, best.beta))
+    shape = replace(shape, bounds=search_bounds(problem.g, problem.bounds, best.beta, exempt))
     solved = linear_parameters(shape, hint, free, _FEW_NONLINEAR) if few else free[:0]
     others = np.setdiff1d(free, solved)
     if not len(others) or (trusted and len(others) > _FEW_NONLINEAR):
@@ -156,7 +164,9 @@ def _search(
     # g can take either sign of a parameter that it is linear in, if that proves to fit better.
     shape = replace(
         shape,
-        bounds=search_bounds(problem.g, problem.bounds, best.beta, marked(solved, len(hint))),
+        bounds=search_bounds(
+            problem.g, problem.bounds, best.beta, exempt | marked(solved, len(hint))
+        ),
     )
     objective = Objective(replace(problem, bounds=shape.bounds), objective.loss)
     search = partial(Projection(shape, objective.loss, solved, others).promising, hint, best.beta)

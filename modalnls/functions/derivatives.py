@@ -25,18 +25,18 @@ def complex_step(function: Function, beta: Floats, j: int) -> Floats:
 
 
 def central_difference(
-    function: Function, beta: Floats, j: int, value: Floats
+    function: Function, beta: Floats, j: int, value: Floats, longest: float = np.inf
 ) -> tuple[Floats, float]:
     """Return the derivative and its relative error, balancing rounding against truncation.
 
     The step is found from the function's own response, since a parameter's size says nothing
-    about its scale when it is near zero.
+    about its scale when it is near zero. It is at most `longest`.
     """
     step = _EPSILON ** (1 / 3) * (abs(beta[j]) or 1.0)
     usable = np.isfinite(value)
     size = _norm(value, usable)
     best, least = np.zeros_like(value), np.inf
-    for _ in range(8):
+    for _ in range(8 * usable.any()):
         up, down = beta.copy(), beta.copy()
         up[j] += step
         down[j] -= step
@@ -48,9 +48,11 @@ def central_difference(
                 best = np.where(np.isfinite(above), above - value, value - below) / step
             step *= 1e-3
             continue
-        if change == 0:
-            step *= 1e6
+        if change == 0 and step < longest:
+            step = min(1e6 * step, longest)
             continue
+        if change == 0:
+            break
         rounding = _EPSILON * max(size / change, 1.0)
         truncation = max((_norm(above - 2 * value + below, usable) / change) ** 2, 1e-30)
         if least < min(rounding + truncation, _JUMP):
@@ -63,7 +65,7 @@ def central_difference(
         factor = (rounding / truncation) ** (1 / 3) if rounding < 1e-3 else 1e4
         if least < _GOOD_ERROR or 0.5 < factor < 2:
             break
-        step *= min(max(factor, 1e-4), 1e4)
+        step = min(step * min(max(factor, 1e-4), 1e4), longest)
     return best, least
 
 

@@ -180,8 +180,8 @@ def _decode(node: ast.expr) -> tuple[Any, list[ast.expr]]:
             return FUNCTIONS[name], arguments
     raise FormulaError(
         f"Only arithmetic on numbers, columns and parameters is allowed, not {type(node).__name__}."
-        ' Write a parameter for each group as Vm[state], a test of a label as state == "a", and'
-        " patsy's terms in a block such as {xb: x + C(f)}."
+        " Write a parameter for each group as Vm[state], with one column; tests of labels as (s =="
+        """ "a") | (s == "b"); and patsy's terms in a block such as {xb: x + C(f)}."""
     )
 
 

@@ -46,3 +46,9 @@ def search_bounds(
     sizes = np.where(exempt | ((beta * g.signs < 0) & (not g.is_slow)), np.nan, np.abs(g.signs))
     reach = _SLOW_REACH if g.is_slow else _REACH
     return signed_bounds(g, bounds, sizes / reach, sizes * reach)
+
+
+def pressed_to_zero(g: MeanFunction, beta: Floats) -> Mask:
+    """Mark the parameters whose signs may be what keeps a fit at `beta` from an optimum."""
+    signs = np.zeros(len(beta)) if g.signs is None or g.is_slow else g.signs
+    return np.abs(beta) < np.abs(signs) / _SLOW_REACH**2

@@ -87,7 +87,7 @@ class UserFunction(MeanFunction):
                     self._last = here._replace(X=X if X is self.series else X.copy())
             value = here.value[rows].copy()
             jacobian = np.zeros((len(value), len(free)), order="F")
-            if not len(free) or np.isnan(value).all():
+            if not len(free) or not np.isfinite(value).any():
                 return value, jacobian
             if self.jac is not None:
                 return value, take_columns(self._jacobian(self.jac, X, beta), free)[rows]
@@ -130,10 +130,13 @@ class UserFunction(MeanFunction):
         except Exception as error:
             raise ValueError(
                 f"g failed at the start with {type(error).__name__}: {error}. It is called as "
-                f"{call} and {len(beta)} parameters; `start` sets their number and values."
+                f"{call}. It has {len(beta)} parameters; `start` sets their number and values."
             ) from error
         if whole.shape not in ((len(X),), (len(X), 1)):
-            raise ValueError(f"g must return shape ({len(X)},), but returned {whole.shape}.")
+            raise ValueError(
+                f"g must return shape ({len(X)},), but returned {whole.shape}. It is called as "
+                f"{call}."
+            )
         if whole.dtype.kind not in "fiub":
             raise TypeError(f"g must return real numbers, but returned {whole.dtype}.")
 
@@ -212,7 +215,10 @@ class UserFunction(MeanFunction):
         return complex_step(lambda b: self._call(X, b), beta, j)
 
     def _difference(self, X: Floats, beta: Floats, j: int, value: Floats) -> tuple[Floats, float]:
-        return central_difference(lambda b: self._trial(X, b), beta, j, value)
+        # A step must not change a sign that is to be kept, nor make a rate huge.
+        start = 0.0 if self.signs is None else self.signs[j]
+        longest = abs(beta[j]) / 2 if start * beta[j] > 0 else np.inf
+        return central_difference(lambda b: self._trial(X, b), beta, j, value, longest)
 
 
 @contextmanager

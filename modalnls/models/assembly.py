@@ -1,6 +1,5 @@
 """From the constructor's arguments to a mean function, its parameters and its terms."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,20 +14,15 @@ from modalnls.core.problem import Problem
 from modalnls.core.terms import Terms
 from modalnls.data.columns import constant_columns
 from modalnls.data.dataset import Dataset, WholeSeries
-from modalnls.data.formula.syntax import Brackets, as_call, cut_blocks, split_instruments
 from modalnls.data.panel import with_series
 from modalnls.data.parameters import Layout, by_name
 from modalnls.estimators.base import Start
 from modalnls.estimators.descent import search_rows
-from modalnls.estimators.parameters import NormalizedMap
-from modalnls.estimators.procedure import Procedure
 from modalnls.exceptions import IdentificationError, listing
 from modalnls.functions.absorbed import Absorbed
 from modalnls.functions.base import MeanFunction, Parameter, Restricted
-from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.expression import Expression
 from modalnls.functions.index import IndexFunction, linear
-from modalnls.functions.production import LogCES
 from modalnls.functions.user import nudge
 from modalnls.postfit.arguments import flag
 
@@ -170,68 +164,6 @@ def instrumented(problem: Problem, start: Start, data: Dataset, every: list[Para
     places = np.array([exogenous, [owners.get(j, -1) for j in exogenous]], dtype=int)
     found = InstrumentSet(Z, own, places[0], places[1], gradients)
     return replace(problem, rows=replace(problem.rows, instruments=found))
-
-
-def ces_origin(
-    g: MeanFunction, data: Dataset, terms: Terms, limits: tuple[Floats, Floats] | None
-) -> Floats | None:
-    """Return the origin at which a CES is normalized: its inputs' mean logarithms.
-
-    A restriction on a or d has a meaning only in the user's units, and so do instruments' moments.
-    """
-    if not isinstance(g, LogCES) or data.instruments or (terms.owner[[0, -1]] >= 0).any():
-        return None
-    if limits:
-        (a_low, *_, d_low), (a_high, *_, d_high) = limits
-        if np.isfinite([a_low, a_high]).any() or (d_low, d_high) not in [(0, 1), (-np.inf, np.inf)]:
-            return None
-    return np.asarray(np.log(data.X).mean(axis=0))
-
-
-def normalized(procedure: Procedure, origin: Floats) -> Procedure:
-    """Restate a CES, or its `refit()`, at this origin."""
-    problem, start, kept = procedure.problem, procedure.start, np.arange(procedure.terms.size)
-    plain: Any = problem.g
-    while isinstance(plain, Restricted):
-        plain, kept = plain.full, plain.kept[kept]
-    g = replace(plain, origin=origin)
-    parameters = NormalizedMap(len(kept), g, kept)
-    hint, exact = (b if b is None else parameters.inverse(b) for b in (start.hint, start.exact))
-    # The logit keeps d between 0 and 1.
-    bounds = problem.bounds and (
-        np.append(problem.bounds[0][:-1], -np.inf),
-        np.append(problem.bounds[1][:-1], np.inf),
-    )
-    g = g if plain is problem.g else g.restricted(kept, kept[-1] + 1)
-    return replace(
-        procedure,
-        problem=replace(problem, g=g, bounds=bounds),
-        start=replace(start, hint=hint, exact=exact),
-        parameter_map=parameters,
-    )
-
-
-def read_right_side(
-    text: str, g: Any, has_start: bool, namespace: Mapping[str, Any]
-) -> tuple[Any, str, dict[str, str], Brackets | None]:
-    """Return g and its patsy terms; or for arithmetic, None, the expression and its blocks.
-
-    Last come any instruments.
-    """
-    rest, brackets = split_instruments(text, among_terms=False)
-    name, arguments = as_call(rest) or ("", [])
-    built_in, own = BUILT_INS.get(name), namespace.get(name)
-    if built_in and (g is None or g is built_in) and (own is built_in or not callable(own)):
-        if not built_in.takes_intercept:
-            # These arguments are values, so `K / firms` must not be read as patsy's nesting.
-            arguments = [a if a.isidentifier() or as_call(a) else f"I({a})" for a in arguments]
-        terms, inside = split_instruments(" + ".join(arguments))
-        return built_in, terms, {}, inside or brackets
-    expression, blocks = cut_blocks(rest) if g is None else ("", {})
-    if g is None and (blocks or has_start):
-        return None, expression, blocks, brackets
-    terms, brackets = split_instruments(text)
-    return BUILT_INS["linear"] if g is None else g, terms, {}, brackets
 
 
 def penalized_terms(

@@ -19,8 +19,9 @@ from modalnls._typing import Floats
 from modalnls.core.penalties import as_penalty
 from modalnls.core.problem import Problem
 from modalnls.core.rows import Rows
-from modalnls.data.dataset import Dataset, UserRows
+from modalnls.data.dataset import Dataset
 from modalnls.data.parameters import Layout
+from modalnls.data.rows import UserRows
 from modalnls.estimators.base import MOST_LEVELS, Estimator, Start
 from modalnls.estimators.modal.estimator import ModalRegression
 from modalnls.estimators.procedure import STAGES, Estimate, Options, Procedure

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from modalnls._typing import Floats
+from modalnls._typing import Floats, Mask
 from modalnls.data.columns import constant_columns
 from modalnls.data.dataset import Dataset
 from modalnls.data.parameters import by_name, finite_numbers
@@ -96,7 +96,7 @@ def _unpacked(plain: UserFunction, arguments: Arguments, X: Floats, beta: Floats
         )
         for transposed in (True, False)
     )
-    call = f"g(x, {', '.join(names)}), with x a numpy vector, or a row for each column,"
+    call = f"g(x, {', '.join(names)}), with x a numpy vector, or a row for each column"
     try:
         by_row.check(X, beta, call)
     except ValueError:
@@ -121,12 +121,24 @@ def _coefficients(g: UserFunction, X: Floats, beta: Floats, every: Floats) -> se
             raise ValueError("g is not defined here.")
         return not np.allclose(before, after, rtol=1e-13, atol=0, equal_nan=True)
 
+    def is_slope(own: Mask) -> bool:
+        """Any curve in a lone column can be made flat, but a slope only multiplies its column."""
+        zero, doubled = np.where(own, 0.0, beta), X * (1 + own)
+        product = np.allclose(g.value(doubled, beta / (1 + own)), g.value(X, beta), 1e-13, 0, True)
+        return bool(product) and (
+            bool(own.all()) or not np.array_equal(g.value(X, zero), g.value(X, 2 * zero))
+        )
+
     found = set()
     for j in np.flatnonzero(~constant).tolist():
         own = np.arange(len(beta)) == j
         zero, alone = np.where(own, 0.0, beta), (constant | own).all()
         # The user never asked for these points, so a failure only shows that zero is no value.
         with suppress(Exception):
-            if moves(own, beta) and not moves(own, zero) and (alone or moves(~own, zero)):
+            if (
+                moves(own, beta)
+                and not moves(own, zero)
+                and (is_slope(own) if alone else moves(~own, zero))
+            ):
                 found.add(j)
     return found.union(np.flatnonzero(constant).tolist() if found or constant.all() else ())

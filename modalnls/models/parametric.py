@@ -1,6 +1,5 @@
 """What the models with a given mean function share: the constructor, formulas, and the fit."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -9,31 +8,28 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from modalnls._typing import Floats, Indices, Mask
+from modalnls._typing import Floats, Indices
 from modalnls.core.dummies import Dummies
 from modalnls.core.terms import Terms
 from modalnls.data.arrays import read_arrays, read_instrumented
 from modalnls.data.dataset import Dataset, Separation
-from modalnls.data.factors import Interaction
-from modalnls.data.formula.arithmetic import Arithmetic
-from modalnls.data.formula.design import Design
-from modalnls.data.formula.encoder import FormulaEncoder, as_frame, read_formula
-from modalnls.data.formula.instruments import read_with_instruments
-from modalnls.data.formula.scope import UNTYPED, Scope
-from modalnls.data.formula.syntax import split_absorbed, split_formula
+from modalnls.data.formula.encoder import as_frame
+from modalnls.data.formula.syntax import split_formula
 from modalnls.data.panel import read_panel, with_offset
-from modalnls.data.parameters import Layout, by_name, read_fixed
+from modalnls.data.parameters import Layout, read_fixed
 from modalnls.data.tables import select_rows
 from modalnls.estimators.descent import UndefinedError
 from modalnls.estimators.procedure import Estimate, Options, Procedure
-from modalnls.exceptions import FormulaError, IdentificationError, listing, unknown
+from modalnls.exceptions import IdentificationError, listing
 from modalnls.functions.absorbed import Absorbed
 from modalnls.functions.base import MeanFunction, Parameter, take_columns
 from modalnls.functions.index import IndexFunction, linear
 from modalnls.functions.user import UserFunction
 from modalnls.models import assembly
 from modalnls.models.base import DataModel, either_weights, formula_names
-from modalnls.models.callables import takes_intercept, user_function
+from modalnls.models.callables import user_function
+from modalnls.models.formula import FormulaReader, refuse_unknown_keywords
+from modalnls.models.normalized import ces_origin, normalized
 from modalnls.models.separation import describe_separation
 from modalnls.postfit.profiles.refits import running_off
 from modalnls.postfit.record import Record
@@ -43,20 +39,6 @@ from modalnls.results.fitted import Fitted
 from modalnls.selection.untested import refuse_too_wide
 
 AnyModel = TypeVar("AnyModel", bound="PenalizedModel")
-# The keywords that `from_formula` passes on, and others that people try.
-_OPTIONS = ("jac", "bounds", "fixed", "penalized", "unpenalized", "focus")
-_MISPLACED = {
-    "p0": "Unknown keyword 'p0'. The starting values are start=.",
-    "sigma": "Unknown keyword 'sigma'. Pass weights=1 / sigma**2.",
-    **{
-        name: f"In a formula, {name!r} is no keyword. Write brackets: y ~ x + [d ~ z]."
-        for name in ("endogenous", "instruments")
-    },
-    **{
-        name: f"The keyword {name!r} belongs to fit(), not to the model."
-        for name in ("penalty", "alpha", "cov_type", "cov_kwds", "variance", "start_params")
-    },
-}
 
 
 class PenalizedModel(DataModel):
@@ -178,7 +160,11 @@ class PenalizedModel(DataModel):
         self.hint = None if hint is None else layout.vector(hint, "start", np.zeros(len(held)))
         self.has_start = start is not None
         chosen = np.array([p.is_coefficient for p in parameters], bool)
-        if isinstance(self.g, UserFunction) and self.hint is not None and self.has_start:
+        if (
+            isinstance(self.g, UserFunction)
+            and self.hint is not None
+            and (self.has_start or data.series)
+        ):
             self.g.signs = np.where(chosen | self.bounded | held, 0.0, self.hint)
         chosen &= ~layout.intercepts
         if penalized is not None:
@@ -198,7 +184,7 @@ class PenalizedModel(DataModel):
             raise ValueError(f"{listing(map(repr, clash))} is both fixed and in focus.")
         terms = assembly.penalized_terms(layout, chosen & ~in_focus & ~held, in_focus, self.limits)
         self.terms = replace(terms, fixed=tuple(np.flatnonzero(held).tolist()))
-        self.origin = assembly.ces_origin(self.g, data, self.terms, self.limits)
+        self.origin = ces_origin(self.g, data, self.terms, self.limits)
         self._label(layout, int((layout.intercepts & ~held).any()))
 
     @np.errstate(all="ignore")
@@ -268,57 +254,31 @@ class PenalizedModel(DataModel):
         eval_env : int or patsy.EvalEnvironment, optional
             statsmodels' way to give the namespace: a depth in the call stack, or -1 for none.
         """
-        if stray := [name for name in options if name not in _OPTIONS]:
-            known = [*_OPTIONS, *list(inspect.signature(cls.from_formula).parameters)[2:-1]]
-            raise TypeError(_MISPLACED.get(stray[0]) or unknown("keyword", stray[0], known))
+        refuse_unknown_keywords(options, cls.from_formula)
         left, right = split_formula(formula)
-        namespace = formula_names(namespace, eval_env)
-        whole, text = as_frame(data), f"{left} ~ {right}"
-        table = select_rows(whole, subset)
-        # In a formula from a file of version 1, a bar is a logical or.
-        right, factors = (right, []) if UNTYPED in namespace else split_absorbed(right)
-        if factors and absorb is not None:
-            raise ValueError("Give the factors to absorb after the bar or in absorb=, not both.")
-        absorb = [Interaction(names) for names in factors] or absorb
-        g, right, blocks, brackets = assembly.read_right_side(
-            right, g, start is not None, namespace
+        if whole_series and subset is not None:
+            raise ValueError(
+                "subset would cut rows out of the whole series. Give those rows a weight of 0, or "
+                "shorten the table yourself."
+            )
+        whole = as_frame(data)
+        reader = FormulaReader(
+            select_rows(whole, subset),
+            formula_names(namespace, eval_env),
+            either_weights(weights, sampling_weights),
+            missing,
+            drop_cols,
         )
-        weights = either_weights(weights, sampling_weights)
-        cls._check_absorbing(absorb, g)
-
-        def read(encoder: FormulaEncoder, only: Mask | None = None) -> Dataset:
-            if brackets:
-                return read_with_instruments(
-                    left, encoder, brackets, weights, missing, drop_cols, only
-                )
-            return read_formula(left, encoder, weights, missing, drop_cols, only)
-
-        def read_terms(only: Mask | None) -> Dataset:
-            scope = Scope(table, namespace)
-            design = Design(right, scope, takes_intercept(g))
-            return read(FormulaEncoder(scope, designs={"": design}), only)
-
-        def read_arithmetic(only: Mask | None) -> Dataset:
-            nonlocal g
-            if (named := by_name({} if start is None else start, "start")) is None:
-                raise FormulaError(
-                    "With a formula and no g, start must be a dict that names the parameters."
-                )
-            names = [*named, *read_fixed(options.get("fixed"))]
-            arithmetic = Arithmetic(left, right, blocks, names, Scope(table, namespace))
-            g = arithmetic.function((found := read(arithmetic.encoder, only)).X)
-            return found
-
-        offsets = {"offset": offset, "exposure": exposure}
-        reader = partial(
-            with_offset, read_arithmetic if g is None else read_terms, offsets, missing
-        )
-        dataset = assembly.with_whole_series(
-            read_panel(reader, absorb, missing, g), g, whole_series, table
-        )
+        absorb = reader.parse(left, right, g, start, options.get("fixed"), absorb)
+        cls._check_absorbing(absorb, reader.g)
+        read = partial(with_offset, reader.read, {"offset": offset, "exposure": exposure}, missing)
+        dataset = read_panel(read, absorb, missing, reader.g)
+        dataset = assembly.with_whole_series(dataset, reader.g, whole_series, reader.table)
         model = cls.__new__(cls)
-        model.formula = text
-        model._build(dataset.drawn_from(whole, sampling_weights is not None), g, start, **options)
+        model.formula = f"{left} ~ {right}"
+        model._build(
+            dataset.drawn_from(whole, sampling_weights is not None), reader.g, start, **options
+        )
         return model
 
     def restricted(self: AnyModel, kept: Indices) -> AnyModel:
@@ -400,7 +360,7 @@ class PenalizedModel(DataModel):
         procedure = Procedure(
             problem, replace(self.terms, fixed=tuple(problem.fixed)), start, options
         )
-        return procedure if self.origin is None else assembly.normalized(procedure, self.origin)
+        return procedure if self.origin is None else normalized(procedure, self.origin)
 
     def _run(self, options: Options) -> tuple[Procedure, Estimate]:
         # What the separated rows alone determine is no fault of the model.

@@ -10,7 +10,8 @@ import pandas as pd
 
 from modalnls._typing import Floats, Indices
 from modalnls.data.columns import as_labels, as_numbers, is_missing
-from modalnls.data.dataset import Dataset, UserRows
+from modalnls.data.dataset import Dataset
+from modalnls.data.rows import UserRows
 from modalnls.data.tables import as_table
 from modalnls.estimators.base import Estimator
 from modalnls.estimators.least_squares import LeastSquares

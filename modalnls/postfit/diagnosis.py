@@ -45,15 +45,17 @@ def diagnose(record: Record, particular: Iterable[ModalNLSWarning]) -> list[Moda
 
 
 def _convergence(record: Record) -> Iterator[ModalNLSWarning]:
+    g = record.fit.problem.g
+    advice = " The search keeps the start's signs, unless bounds= frees them." * bool(
+        np.any(g.signs)
+    )
     if names := listing(record.solver_names[j] for j in record.estimate.running_off):
         yield ConvergenceWarning(
             f"The estimate of {names} runs off towards infinity, or the end of its range: the fit "
             "goes on improving that way, so the value shown is only where it stopped. The data "
-            "suit a limiting form of the curve. Fit that form, or use fixed= or bounds=."
+            "suit a limiting form of the curve. Fit that form, or use fixed= or bounds=." + advice
         )
     elif not record.fit.solution.converged:
-        g = record.fit.problem.g
-        advice = " The search keeps the start's signs." * bool(np.any(g.signs))
         advice += " If g solves an equation, tighten that solver's tolerance." * g.is_slow
         yield ConvergenceWarning(
             "The fit did not converge: the optimality conditions do not hold at this estimate. "

@@ -8,7 +8,7 @@ from statsmodels.regression._prediction import PredictionResults
 
 from modalnls._typing import Floats
 from modalnls.core.spread import SpreadModel
-from modalnls.data.dataset import UserRows, read_weights
+from modalnls.data.rows import UserRows, read_weights
 from modalnls.functions.index import linear
 from modalnls.postfit.record import Record
 

@@ -11,7 +11,7 @@ from modalnls.functions.base import MeanFunction, Parameter, Restricted
 from modalnls.functions.catalogue import BUILT_INS
 from modalnls.functions.expression import Expression
 from modalnls.functions.user import UserFunction
-from modalnls.models.assembly import read_right_side
+from modalnls.models.formula import read_right_side
 from modalnls.models.least_squares import PenalizedNLS
 from modalnls.models.modal import PenalizedModalNLS
 from modalnls.models.quantiles import PenalizedCQR

@@ -16,11 +16,12 @@ from modalnls.core.objective import Objective
 from modalnls.core.penalties import Penalty
 from modalnls.core.problem import Problem
 from modalnls.core.solver import Solution
-from modalnls.data.dataset import Offset, UserRows, WholeSeries
+from modalnls.data.dataset import Offset, WholeSeries
 from modalnls.data.factors import MAX_FACTORS, Labels
 from modalnls.data.formula.design import MAX_COLUMNS
 from modalnls.data.formula.scope import Untrusted
 from modalnls.data.formula.syntax import split_absorbed, split_formula
+from modalnls.data.rows import UserRows
 from modalnls.estimators.modal.spread import COLUMNS, Spread
 from modalnls.estimators.procedure import Estimate, Options
 from modalnls.functions.absorbed import Absorbed

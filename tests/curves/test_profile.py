@@ -20,6 +20,7 @@ from modalnls import (
     PenalizedNLS,
     PenalizedSIVC,
     expmodel,
+    gompertz,
     load,
 )
 from tests.seeds import assert_rate
@@ -244,3 +245,30 @@ def test_a_parameter_that_runs_off_is_named(model):
     step = {"x": x, "y": np.where(x > 5.5, 1 + abs(noise), -abs(noise))}
     with pytest.warns(ConvergenceWarning, match="of rate runs off"):
         model.from_formula("y ~ expit(rate * (x - 5.5))", step, start={"rate": 1}).fit()
+
+
+def test_a_callables_profile_is_the_formulas():
+    x = np.geomspace(0.3, 3.5, 40)
+    data = {"x": x, "y": 1 + 6 * x**0.15 + 0.7 * np.sin(7 * np.arange(40)) + 0.02 * (x - 1) ** 2}
+    start = {"a": 1, "b": 1, "c": 0.5}
+    written = PenalizedNLS.from_formula("y ~ a + b * x**c", data, start=start).fit()
+    own = PenalizedNLS.from_formula("y ~ x", data, lambda x, a, b, c: a + b * x**c, start=start)
+    assert written.conf_int().loc["a", 0] < 0 < written.params["a"]
+    assert_allclose(own.fit().conf_int(), written.conf_int(), rtol=1e-3)
+    assert_allclose(own.fit().pvalues, written.pvalues, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::modalnls.ModalNLSWarning")
+def test_a_refit_that_fails_rejects_nothing():
+    """Growth this early cannot show the rate at which it slows, and the refits overflow."""
+    x = np.linspace(1, 10, 20)
+    y = np.exp(0.4 * -np.expm1(-0.008 * x) / 0.008) + 0.6 * np.cos(7 * np.arange(20))
+    result = PenalizedNLS(y, x, gompertz).fit(cov_type="nonrobust")
+    rest = optimize.curve_fit(lambda x, a, b: a * np.exp(b * x), x, y, [1, 0.4], full_output=True)
+    tau = np.sqrt((rest[2]["fvec"] ** 2).sum() - 2 * result.objective) / result.scale
+    assert result.pvalues[2] >= 0.99 * 2 * stats.t.sf(tau, 17) > 0.05
+
+
+def test_a_bound_just_short_of_zero_stands_for_zero():
+    at_zero, near = (bod(bounds={"k": (low, None)}).pvalues for low in (0, 1e-9))
+    assert_allclose(near, at_zero, rtol=1e-3)

@@ -10,11 +10,12 @@ import pandas as pd
 from modalnls._typing import Floats, Mask
 from modalnls.data.arrays import as_mapping
 from modalnls.data.columns import dummy_levels, require_finite
-from modalnls.data.dataset import Dataset, Term, UserRows, read_weights
+from modalnls.data.dataset import Dataset, Term
 from modalnls.data.formula.design import Design
 from modalnls.data.formula.factor import Factor, Value
 from modalnls.data.formula.scope import Scope
 from modalnls.data.formula.syntax import cut_label_tests
+from modalnls.data.rows import UserRows, read_weights
 from modalnls.data.tables import as_pandas, as_table, detached, one_thread_at_a_time
 from modalnls.exceptions import FormulaError, listing, unknown
 

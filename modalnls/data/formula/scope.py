@@ -17,9 +17,9 @@ import patsy.builtins
 
 from modalnls._typing import Mask
 from modalnls.data.columns import READERS, is_missing, read_like, used_part
-from modalnls.data.dataset import UserRows, column_of, names_in
 from modalnls.data.formula.syntax import normalize, rename
 from modalnls.data.formula.trust import untrusted_part
+from modalnls.data.rows import UserRows, column_of, names_in
 from modalnls.data.tables import as_pandas
 from modalnls.exceptions import FormulaError, listing, unknown
 from modalnls.functions.expression import FUNCTIONS

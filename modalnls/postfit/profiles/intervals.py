@@ -21,7 +21,7 @@ from scipy import optimize, special
 
 from modalnls._typing import Floats
 from modalnls.estimators.parameters import NormalizedMap
-from modalnls.postfit.profiles.refits import Point, Refits
+from modalnls.postfit.profiles.refits import CLOSE, Point, Refits
 from modalnls.postfit.record import Record
 from modalnls.postfit.reported import Reported
 
@@ -35,13 +35,10 @@ _LEVEL = 0.01
 _SMALLEST = 1e-4
 # A step multiplies the distance by at most 4. A side that takes more steps than this is open.
 _MOST_STEPS = 30
-_MOST_HALVINGS = 2
-# A share of a parameter's size: the shortest piece, and how near to zero a refit comes.
-_CLOSE = 1e-4
-# The level at which Wald's test must reject zero, for a callable's parameter to keep its sign.
+# A step is halved while tau leaps. A leap that remains is a failed refit, which rejects nothing.
+_MOST_HALVINGS = 6
+# The level at which Wald's test must reject zero, for a slow g's parameter to keep its sign.
 _CERTAIN = 0.001
-# Large rates make an ODE stiff, so beyond this multiple of its size a slow g's parameter is open.
-_SLOW_REACH = 100.0
 # tau where g is undefined.
 _UNDEFINED = 1e9
 
@@ -81,6 +78,7 @@ class _Side:
     #: The full table between each step and the one before, and the distance to each level.
     tables: dict[int, list[_Entry]] = field(default_factory=dict)
     reaches: dict[float, float] = field(default_factory=dict)
+    failed: bool = False
 
     @property
     def zero(self) -> float:
@@ -95,36 +93,41 @@ class _Side:
         assert profile.refits is not None
         expected = 1.5 * (left.tau + max(left.slope, 0) * (distance - left.distance)) + 0.5
         # A curve often changes its form at zero, so the refit stays just short of it.
-        short = _CLOSE * distance * (distance == self.zero)
+        short = CLOSE * distance * (distance == self.zero)
         value = self.steps[0].point.beta[profile.j] + self.sign * (distance - short)
         most = expected**2 / (2 * profile.ratio) if last_try else np.inf
         point = profile.refits.held(profile.j, value, left.point, right.point, most)
+        if not point.settled:
+            return left._replace(distance=distance, slope=0.0), False
         tau = min(np.sqrt(2 * profile.ratio * max(point.rise, 0.0)), _UNDEFINED)
         slope = self.sign * point.slope * profile.ratio / tau if tau else 0.0
         top = np.inf if right is left else right.tau
         entry = _Entry(distance, min(max(tau + slope * short, left.tau), top), slope, point)
-        return entry, point.converged and tau <= expected
+        return entry, tau <= expected
 
     def extend(self) -> bool:
         """Take one more step, unless tau is high enough or has levelled off, or at the bound."""
         profile, last = self.profile, self.steps[-1]
         gain, top = last.slope * last.distance, profile.critical(_SMALLEST)
         level = last.distance > max(self.zero, 0) and abs(gain) <= _LEVEL * min(last.tau, 1)
-        spent = len(self.steps) > _MOST_STEPS or profile.refits is None
+        spent = len(self.steps) > _MOST_STEPS or profile.refits is None or self.failed
         if spent or level or last.tau >= top or last.distance >= self.room:
             return False
         end = (1 + _NEAR / 2) * profile.critical(0.05) * profile.error
         if last.distance:
             rise = min(2 * last.tau, 1.2 * top - last.tau)
             end = last.distance * (1 + min(max(rise / max(gain, 1e-9), 0.25), 3))
+            end = min(end, last.distance + 4 * (last.distance - self.steps[-2].distance))
         end = min(end, self.room, self.zero if last.distance < self.zero else np.inf)
         for halvings in range(_MOST_HALVINGS + 1):
             distance = end - (end - last.distance) * (1 - 0.5**halvings)
-            entry, sound = self._entry(distance, last, last, halvings == _MOST_HALVINGS)
+            entry, sound = self._entry(distance, last, last, halvings > 1)
             if sound:
                 break
-        self.steps.append(entry)
-        return True
+        # But where g itself is undefined, the interval ends.
+        self.failed = not (sound or entry.tau >= _UNDEFINED)
+        self.steps += [] if self.failed else [entry]
+        return not self.failed
 
     def _place(self, key: str, target: float) -> int | None:
         """Walk until the distance, or tau, reaches `target`. Return that step, if there is one."""
@@ -135,8 +138,8 @@ class _Side:
 
     def _is_short(self, left: _Entry, right: _Entry) -> bool:
         size = max(abs(end.distance - self.zero) for end in (left, right))
-        size = min(max(size, _CLOSE * right.distance), right.distance)
-        return right.distance - left.distance <= _CLOSE * size
+        size = min(max(size, CLOSE * right.distance), right.distance)
+        return right.distance - left.distance <= CLOSE * size
 
     def _halved(self, left: _Entry, right: _Entry) -> list[_Entry]:
         """List the entries after `left`, halving until each piece's slopes account for its rise."""
@@ -210,18 +213,16 @@ class Profile:
         self.estimate = estimate
         self.error = error
         self.df = df
-        bounds = refits.fit.problem.bounds
-        self.bounds = (-np.inf, np.inf) if bounds is None else (bounds[0][j], bounds[1][j])
+        self.bounds = refits.limits[0][j], refits.limits[1][j]
         self.ratio = abs(refits.inverse_bread[j]) / error**2
 
     @cached_property
     def _sides(self) -> list[_Side]:
         assert self.refits is not None
         point = self.refits.point(self.refits.base, self.j)
-        first, g = _Entry(0.0, 0.0, 1 / self.error, point), self.refits.fit.problem.g
-        rooms = np.abs(np.subtract(self.bounds, point.beta[self.j]))
-        if g.is_slow and g.signs is not None and g.signs[self.j]:
-            rooms = np.minimum(rooms, _SLOW_REACH * max(abs(self.estimate), abs(g.signs[self.j])))
+        first = _Entry(0.0, 0.0, 1 / self.error, point)
+        ends = self.refits.fit.problem.clip(np.outer([-np.inf, np.inf], np.ones(len(point.beta))))
+        rooms = np.abs(ends[:, self.j] - point.beta[self.j])
         return [_Side(self, sign, room, [first]) for sign, room in zip((-1, 1), rooms, strict=True)]
 
     def critical(self, alpha: float) -> float:
@@ -237,8 +238,10 @@ class Profile:
         return side.sign * side.tau(distance)
 
     def pvalue(self) -> float:
-        """Test that the parameter is zero."""
-        return float(2 * special.stdtr(self.df, -abs(self.tau(0.0))))
+        """Test that the parameter is zero. A bound just short of zero stands for zero."""
+        nearest = np.clip(0.0, *self.bounds)
+        value = nearest * (abs(nearest) < CLOSE * abs(self.estimate))
+        return float(2 * special.stdtr(self.df, -abs(self.tau(value))))
 
     @np.errstate(all="ignore")
     def _reaches(self, level: float) -> Floats:
@@ -289,16 +292,20 @@ class _ShareProfile(Profile):
 def profiles(record: Record, reported: Reported, positions: list[int]) -> dict[int, Profile]:
     """Prepare the profiles of these parameters."""
     fit, parameters, found = record.fit, record.parameters, {}
-    # A callable need not be defined where a sign changes, so one that is not in doubt is kept.
+    # A slow g's parameter keeps its sign, unless that is in doubt.
     critical = -special.stdtrit(reported.dfs, _CERTAIN / 2) * reported.errors
     certain = np.zeros(len(fit.beta), dtype=bool)
     if (signs := fit.problem.g.signs) is not None:
         certain[: len(critical)] = reported.params * np.sign(signs[: len(critical)]) > critical
-    refits = Refits(fit, certain)
+    sizes = np.full(len(fit.beta), np.nan)
+    sizes[: len(critical)] = reported.errors
+    hint = record.procedure.start.hint
+    sizes = np.abs(fit.beta) + (sizes if hint is None else np.where(hint == 0, sizes, np.abs(hint)))
+    refits = Refits(fit, certain, sizes)
     for j in positions:
         error, df = reported.errors[j], reported.dfs[j]
         if isinstance(parameters, NormalizedMap) and j in parameters.moved:
-            plain = Refits(parameters.in_users_units(fit), certain)
+            plain = Refits(parameters.in_users_units(fit), certain, sizes)
             own = Profile(plain, j, reported.params[j], error, df)
             found[j] = _ShareProfile(plain, j, error, df) if j == parameters.moved[1] else own
         else:

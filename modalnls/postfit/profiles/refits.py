@@ -22,16 +22,22 @@ _ROUNDS, _STEPS, _SETTLED = 6, 10, 0.01
 # A parameter is moved by this factor at a time, and a chi-square below the second is no change.
 _FACTOR, _FLAT = 4.0, 1e-4
 _MOST_MOVES = 25
+#: How near to zero a refit comes, as a share of the parameter's size.
+CLOSE = 1e-4
+_SLOW_REACH = 10.0
 
 
 class Point(NamedTuple):
-    """A refit, with the rise in loss, its slope, and the parameters' slopes by the held one."""
+    """A refit, with the rise in loss, its slope, and the parameters' slopes by the held one.
+
+    The rise is less what a further step promises. Unless the loss has `settled`, it proves nothing.
+    """
 
     beta: Floats
     rise: float
     slope: float
     tangent: Floats
-    converged: bool = True
+    settled: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,16 +59,27 @@ class _Wider(Objective):
 
 
 class Refits:
-    """Refits with one parameter held, at a fit's tuning. The `signed` ones cannot cross zero."""
+    """Refits with one parameter held, at a fit's tuning.
 
-    def __init__(self, fit: Fit, signed: Mask) -> None:
-        problem = fit.problem
-        bounds = signed_bounds(problem.g, problem.bounds, np.where(signed, 0.0, np.nan))
-        self.fit = (
-            fit
-            if bounds is problem.bounds
-            else replace(fit, problem=replace(problem, bounds=bounds))
-        )
+    A slow g may never return if a rate is negative or huge. So its parameters stay within a
+    multiple of their `sizes`, and those that are `signed` stay short of zero.
+
+    Attributes
+    ----------
+    limits : tuple of two ndarrays
+        The ends of an open side: the user's bounds, or zero for those parameters.
+    """
+
+    def __init__(self, fit: Fit, signed: Mask, sizes: Floats) -> None:
+        g, bounds = fit.problem.g, fit.problem.bounds
+        self.fit = fit
+        self.limits = bounds or np.outer([-np.inf, np.inf], np.ones(len(fit.beta)))
+        if g.is_slow:
+            floors = np.where(signed, CLOSE * np.abs(fit.beta) / 2, np.nan)
+            lower, upper = signed_bounds(g, bounds, floors) or self.limits
+            self.limits = signed_bounds(g, bounds, 0 * floors) or self.limits
+            bounds = np.fmax(lower, -_SLOW_REACH * sizes), np.fmin(upper, _SLOW_REACH * sizes)
+            self.fit = replace(fit, problem=replace(fit.problem, bounds=bounds))
 
     @cached_property
     def base(self) -> Expansion:
@@ -97,7 +114,7 @@ class Refits:
             wider.expand(beta, moved, found.expansion.newton)
         return wider.seen[-1], settled
 
-    def point(self, here: Expansion, j: int, converged: bool = True) -> Point:
+    def point(self, here: Expansion, j: int) -> Point:
         """Describe a solution, with the last step that the solver left untaken."""
         free, bounds = self.fit.free, self.fit.problem.bounds
         moves = free != j
@@ -109,26 +126,29 @@ class Refits:
         tangent[free[moves]] = -steps[:, 0]
         tangent[j] = 1.0
         left = 0.5 * here.score[moves].dot(steps[:, 1])
-        if not left <= LOOSE**2 * here.variance:
-            # Another parameter is running off, and its linearization says nothing.
-            left, tangent = 0.0, tangent * (np.arange(len(tangent)) == j)
         slope = -float(finite(here.score.dot(tangent[free])))
-        return Point(here.beta, here.loss - left - self.base.loss, slope, tangent, converged)
+        if not left <= here.variance:
+            tangent *= np.arange(len(tangent)) == j
+        return Point(here.beta, here.loss - left - self.base.loss, slope, tangent)
+
+    def _placed(self, beta: Floats, j: int, value: float, near: Point) -> Floats:
+        """Hold a start to the value, to the bounds, and to the steps that a user's g allows."""
+        problem = self.fit.problem
+        if short := step_bounds(problem.g, None, near.beta):
+            shrinks = np.abs(2 * beta - near.beta) < np.abs(near.beta)
+            beta = np.where(shrinks, beta, np.clip(beta, *short))
+        return problem.clip(np.where(np.arange(len(beta)) == j, value, beta))
 
     def held(self, j: int, value: float, near: Point, other: Point, expected: float) -> Point:
         """Refit from one or two points nearby. A rise above the `expected` gets a second try."""
-        fit, found = self.fit, Point(near.beta, np.inf, 0.0, near.tangent, False)
+        fit, found = self.fit, Point(near.beta, np.inf, 0.0, near.tangent)
         objective, others = fit.objective, fit.free[fit.free != j]
         for careful in (False, True):
-            beta = near.beta.copy() if careful else _predicted(j, value, near, other)
-            if short := step_bounds(objective.problem.g, None, near.beta):
-                beta = np.where(
-                    abs(2 * beta - near.beta) < abs(near.beta), beta, np.clip(beta, *short)
-                )
-            beta[j] = value
             # The user never asked for these points, so any failure only rules one out.
             with suppress(Exception):
-                beta = objective.problem.clip(beta)
+                starts = [near.beta] if careful else _predicted(j, value, near, other)
+                starts = [self._placed(start, j, value, near) for start in starts]
+                beta = min(starts, key=objective.value) if starts[1:] else starts[0]
                 if careful:
                     # Far from its minimum a robust loss rejects every row, and shows no way back.
                     weights = fit.terms.weight
@@ -136,25 +156,32 @@ class Refits:
                         objective.problem.with_spread(fit.used.spread, weights), Squared()
                     )
                     beta = self._solved(squares, beta, others)[0].beta
-                here, converged = self._solved(objective, beta, others)
+                here, settled = self._solved(objective, beta, others)
                 if here.loss - self.base.loss < found.rise:
-                    found = self.point(here, j, converged)
-            if found.converged and found.rise <= expected:
+                    found = self.point(here, j)._replace(settled=settled)
+                elif careful and found.rise == np.inf:
+                    # Sums that overflow are no edge of g's domain.
+                    found = found._replace(settled=bool(np.isnan(here.fitted).any()))
+            if found.rise < expected:
                 break
         return found
 
 
-def _predicted(j: int, value: float, near: Point, other: Point) -> Floats:
-    """Follow the tangent at `near`, bent so as to pass through the other point."""
+def _predicted(j: int, value: float, near: Point, other: Point) -> list[Floats]:
+    """List starts: Hermite's cubic between two points, or else the tangent at the one."""
     step, gap = value - near.beta[j], other.beta[j] - near.beta[j]
     straight = near.beta + near.tangent * step
-    if not gap:
-        return straight
-    bend = (other.beta - near.beta - near.tangent * gap) / gap
-    turn = other.tangent - near.tangent - 2 * bend
-    # Between the points this is Hermite's cubic. Beyond them it would swing wide.
-    share = step / gap
-    return straight + step * share * (bend + turn * (share - 1)) if share > 0 else straight
+    if gap:
+        bend = (other.beta - near.beta - near.tangent * gap) / gap
+        turn = other.tangent - near.tangent - 2 * bend
+        return [straight + step * step / gap * (bend + turn * (step / gap - 1))]
+    # A parameter that changes by more than its size often follows a tangent in its logarithm.
+    shares = near.tangent * step / near.beta
+    if not (
+        far := np.isfinite(shares) & (np.abs(shares) > 1) & (np.arange(len(shares)) != j)
+    ).any():
+        return [straight]
+    return [straight, np.where(far, near.beta * np.exp(shares), straight)]
 
 
 def running_off(fit: Fit, start: Floats, candidates: Indices) -> list[int]:
@@ -162,7 +189,7 @@ def running_off(fit: Fit, start: Floats, candidates: Indices) -> list[int]:
 
     The loss does not rise as such a parameter grows, and does rise on its way back to the start.
     """
-    refits = Refits(fit, fit.beta * start > 0)
+    refits = Refits(fit, fit.beta * start > 0, np.abs(fit.beta) + np.abs(start))
     here = fit.objective.expand(fit.beta, fit.free)
     if fit.solution.converged:
         # A fit can stop on its way out only where a parameter's error exceeds its size.
