@@ -93,7 +93,7 @@ class _Side:
         assert profile.refits is not None
         expected = 1.5 * (left.tau + max(left.slope, 0) * (distance - left.distance)) + 0.5
         # A curve often changes its form at zero, so the refit stays just short of it.
-        short = CLOSE * distance * (distance == self.zero)
+        short = min(CLOSE * max(distance, profile.error), distance / 2) * (distance == self.zero)
         value = self.steps[0].point.beta[profile.j] + self.sign * (distance - short)
         most = expected**2 / (2 * profile.ratio) if last_try else np.inf
         point = profile.refits.held(profile.j, value, left.point, right.point, most)
@@ -103,7 +103,8 @@ class _Side:
         slope = self.sign * point.slope * profile.ratio / tau if tau else 0.0
         top = np.inf if right is left else right.tau
         entry = _Entry(distance, min(max(tau + slope * short, left.tau), top), slope, point)
-        return entry, tau <= expected
+        # Where g itself is undefined, the interval ends.
+        return entry, tau <= expected or point.rise == np.inf
 
     def extend(self) -> bool:
         """Take one more step, unless tau is high enough or has levelled off, or at the bound."""
@@ -124,8 +125,7 @@ class _Side:
             entry, sound = self._entry(distance, last, last, halvings > 1)
             if sound:
                 break
-        # But where g itself is undefined, the interval ends.
-        self.failed = not (sound or entry.tau >= _UNDEFINED)
+        self.failed = not sound
         self.steps += [] if self.failed else [entry]
         return not self.failed
 
@@ -139,7 +139,9 @@ class _Side:
     def _is_short(self, left: _Entry, right: _Entry) -> bool:
         size = max(abs(end.distance - self.zero) for end in (left, right))
         size = min(max(size, CLOSE * right.distance), right.distance)
-        return right.distance - left.distance <= CLOSE * size
+        # A slow g is also rough, so finer pieces would show only its noise.
+        share = CLOSE**0.5 if self.profile.is_slow else CLOSE
+        return right.distance - left.distance <= share * size
 
     def _halved(self, left: _Entry, right: _Entry) -> list[_Entry]:
         """List the entries after `left`, halving until each piece's slopes account for its rise."""
@@ -214,6 +216,7 @@ class Profile:
         self.error = error
         self.df = df
         self.bounds = refits.limits[0][j], refits.limits[1][j]
+        self.is_slow = refits.fit.problem.g.is_slow
         self.ratio = abs(refits.inverse_bread[j]) / error**2
 
     @cached_property

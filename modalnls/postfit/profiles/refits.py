@@ -13,6 +13,7 @@ from modalnls.core.fit import Fit
 from modalnls.core.losses import Squared
 from modalnls.core.objective import Expansion, Objective
 from modalnls.core.solver import LOOSE, solve
+from modalnls.data.columns import LARGEST
 from modalnls.functions.signs import signed_bounds, step_bounds
 from modalnls.inference.equations import Equations
 from modalnls.inference.sandwich import inverse_bread
@@ -98,10 +99,13 @@ class Refits:
         diagonal[estimated] = (out @ inverse_bread(equations) * out).sum(axis=1)
         return diagonal
 
-    def _solved(self, objective: Objective, beta: Floats, moved: Indices) -> tuple[Expansion, bool]:
+    def _solved(
+        self, objective: Objective, beta: Floats, moved: Indices
+    ) -> tuple[Expansion, bool, bool]:
         """Solve for the parameters at `moved`, and expand along all that are free.
 
         Only the loss matters, so it is enough that it settles while a parameter runs off.
+        Second and third come whether the solver converged, and whether the loss settled.
         """
         wider, before = _Wider(objective.problem, objective.loss, self.fit.free, []), np.inf
         for _ in range(_ROUNDS):
@@ -112,7 +116,7 @@ class Refits:
                 break
         if wider.seen[-1].fitted is not found.fitted:
             wider.expand(beta, moved, found.expansion.newton)
-        return wider.seen[-1], settled
+        return wider.seen[-1], found.converged, settled
 
     def point(self, here: Expansion, j: int) -> Point:
         """Describe a solution, with the last step that the solver left untaken."""
@@ -141,10 +145,10 @@ class Refits:
 
     def held(self, j: int, value: float, near: Point, other: Point, expected: float) -> Point:
         """Refit from one or two points nearby. A rise above the `expected` gets a second try."""
-        fit, found = self.fit, Point(near.beta, np.inf, 0.0, near.tangent)
+        fit, found = self.fit, Point(near.beta, np.inf, 0.0, near.tangent, False)
         objective, others = fit.objective, fit.free[fit.free != j]
         for careful in (False, True):
-            # The user never asked for these points, so any failure only rules one out.
+            # The user never asked for these points, so a failure there is no error.
             with suppress(Exception):
                 starts = [near.beta] if careful else _predicted(j, value, near, other)
                 starts = [self._placed(start, j, value, near) for start in starts]
@@ -156,9 +160,14 @@ class Refits:
                         objective.problem.with_spread(fit.used.spread, weights), Squared()
                     )
                     beta = self._solved(squares, beta, others)[0].beta
-                here, settled = self._solved(objective, beta, others)
+                here, converged, settled = self._solved(objective, beta, others)
                 if here.loss - self.base.loss < found.rise:
-                    found = self.point(here, j)._replace(settled=settled)
+                    found = self.point(here, j)
+                    # A stalled refit counts only if little of its rise is in doubt.
+                    settled &= here.loss - self.base.loss < 2 * found.rise + here.variance
+                    # Nor can the solver move a parameter whose square overflows.
+                    movable = np.abs(here.beta).max() < LARGEST
+                    found = found._replace(settled=bool((converged or settled) and movable))
                 elif careful and found.rise == np.inf:
                     # Sums that overflow are no edge of g's domain.
                     found = found._replace(settled=bool(np.isnan(here.fitted).any()))
