@@ -14,6 +14,7 @@ steps, so a p-value cannot contradict an interval.
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +36,9 @@ _LEVEL = 0.01
 _SMALLEST = 1e-4
 # A step multiplies the distance by at most 4. A side that takes more steps than this is open.
 _MOST_STEPS = 30
-# A step is halved while tau leaps. A leap that remains is a failed refit, which rejects nothing.
-_MOST_HALVINGS = 6
+# A step is halved while tau leaps, which is the mark of a failed refit. That rejects nothing, so
+# after this many halvings the side is left open.
+_MOST_HALVINGS = 10
 # The level at which Wald's test must reject zero, for a slow g's parameter to keep its sign.
 _CERTAIN = 0.001
 # tau where g is undefined.
@@ -78,7 +80,7 @@ class _Side:
     #: The full table between each step and the one before, and the distance to each level.
     tables: dict[int, list[_Entry]] = field(default_factory=dict)
     reaches: dict[float, float] = field(default_factory=dict)
-    failed: bool = False
+    halvings: int = 0
 
     @property
     def zero(self) -> float:
@@ -103,15 +105,17 @@ class _Side:
         slope = self.sign * point.slope * profile.ratio / tau if tau else 0.0
         top = np.inf if right is left else right.tau
         entry = _Entry(distance, min(max(tau + slope * short, left.tau), top), slope, point)
+        steepest = max(left.slope, slope) * (distance - left.distance)
+        smooth = tau <= min(expected, left.tau + 1.5 * steepest + _NEAR)
         # Where g itself is undefined, the interval ends.
-        return entry, tau <= expected or point.rise == np.inf
+        return entry, smooth or point.rise == np.inf
 
     def extend(self) -> bool:
         """Take one more step, unless tau is high enough or has levelled off, or at the bound."""
         profile, last = self.profile, self.steps[-1]
         gain, top = last.slope * last.distance, profile.critical(_SMALLEST)
         level = last.distance > max(self.zero, 0) and abs(gain) <= _LEVEL * min(last.tau, 1)
-        spent = len(self.steps) > _MOST_STEPS or profile.refits is None or self.failed
+        spent = len(self.steps) > _MOST_STEPS or profile.refits is None
         if spent or level or last.tau >= top or last.distance >= self.room:
             return False
         end = (1 + _NEAR / 2) * profile.critical(0.05) * profile.error
@@ -120,14 +124,14 @@ class _Side:
             end = last.distance * (1 + min(max(rise / max(gain, 1e-9), 0.25), 3))
             end = min(end, last.distance + 4 * (last.distance - self.steps[-2].distance))
         end = min(end, self.room, self.zero if last.distance < self.zero else np.inf)
-        for halvings in range(_MOST_HALVINGS + 1):
-            distance = end - (end - last.distance) * (1 - 0.5**halvings)
-            entry, sound = self._entry(distance, last, last, halvings > 1)
+        for tries in range(_MOST_HALVINGS - self.halvings):
+            entry, sound = self._entry(end, last, last, tries > 1)
             if sound:
-                break
-        self.failed = not sound
-        self.steps += [] if self.failed else [entry]
-        return not self.failed
+                self.steps.append(entry)
+                return True
+            end = (last.distance + end) / 2
+            self.halvings += 1
+        return False
 
     def _place(self, key: str, target: float) -> int | None:
         """Walk until the distance, or tau, reaches `target`. Return that step, if there is one."""
@@ -194,16 +198,18 @@ class _Side:
         if self.profile.refits is None:
             return _crossing(*self._piece(place, "tau", level), level)
         left, right = self.steps[place - 1 : place + 1]
-        while True:
+        for tries in count():
             distance, width = _crossing(left, right, level), right.distance - left.distance
             near = min(left, right, key=lambda end: abs(end.distance - distance))
-            if abs(near.distance - distance) < _NEAR * width or self._is_short(left, right):
-                if abs(near.tau - level) < _NEAR * level or self._is_short(left, right):
-                    return distance
+            close = abs(near.distance - distance) / width, abs(near.tau / level - 1)
+            if max(close) < _NEAR or self._is_short(left, right):
+                break
+            if close[0] < _NEAR or tries > 2:
                 # The piece is far from a cubic, as where g becomes undefined.
                 distance = left.distance + width / 2
             entry = self._entry(distance, left, right)[0]
             left, right = (entry, right) if entry.tau < level else (left, entry)
+        return distance
 
 
 class Profile:
