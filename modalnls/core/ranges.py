@@ -19,7 +19,9 @@ def plausible(
     rate, a pure number, a level of the response, or the hint at another order of magnitude.
     """
     X, shape = np.sort(problem.rows.columns(), axis=0), (count, len(moved))
-    varying = X[-1] > X[0]
+    # A dummy has no places or widths to suggest.
+    steps = np.minimum((np.diff(X, axis=0) > 0).sum(axis=0), 2)
+    varying = (steps > 0) & (steps == steps.max(initial=0))
     X = X[:, varying] if varying.any() else np.array([[0.0], [1.0]])
     row, column = random.integers(len(X) - 1, size=shape), random.integers(X.shape[1], size=shape)
     share, size, other = random.random((3, *shape))

@@ -18,6 +18,7 @@ from modalnls.estimators.projection import Effort, Projection, broadcasts, linea
 from modalnls.exceptions import EstimationError
 from modalnls.functions.absorbed import Absorbed
 from modalnls.functions.index import linear
+from modalnls.functions.pooled import Pooled
 from modalnls.functions.signs import pressed_to_zero, search_bounds
 from modalnls.functions.user import call_budget
 
@@ -101,7 +102,7 @@ def descend(
     """Go downhill from each guess, and from the best points of a wide search."""
     objective = Objective(problem, loss)
     run = partial(solve, objective, free=free, tolerance=LOOSE, max_iterations=max_iterations)
-    best = reduce(_better, map(run, guesses))
+    best = reduce(_better, map(run, _pooled_start(problem, loss, guesses[0], free) or guesses))
     if not problem.g.has_local_optima and np.isfinite(best.loss):
         return best
     with call_budget((_SLOW_CALLS if problem.g.is_slow else _CALLS) * len(free)):
@@ -121,6 +122,16 @@ def descend(
         if (image.beta * guesses[0] < 0).sum() < flipped.sum()
         else _better(best, image)
     )
+
+
+def _pooled_start(problem: Problem, loss: Loss, hint: Floats, free: Indices) -> list[Floats]:
+    """If the groups' parameters have one start, fit one curve to all groups first."""
+    g = Pooled.of(problem.g, problem.rows.X.shape[1], hint, free)
+    if not g or (g.embed(start := hint[g.firsts]) != hint).any():
+        return []
+    bounds = problem.bounds and (problem.bounds[0][g.firsts], problem.bounds[1][g.firsts])
+    pooled = replace(problem, g=g, bounds=bounds)
+    return [g.embed(descend(pooled, loss, [start], np.arange(len(start))).beta)]
 
 
 def _better(holder: Solution, rival: Solution, margin: float = _EQUAL) -> Solution:

@@ -83,14 +83,14 @@ class UserFunction(MeanFunction):
             here = self._last
             if not (here and here.beta == beta.tobytes() and np.array_equal(here.X, X)):
                 here = _Evaluation(X, beta.tobytes(), self._trial(X, beta), {})
-                if X is self.series or len(free):
+                if X is self.series or (len(free) and self.jac is None):
                     self._last = here._replace(X=X if X is self.series else X.copy())
             value = here.value[rows].copy()
-            jacobian = np.zeros((len(value), len(free)), order="F")
             if not len(free) or not np.isfinite(value).any():
-                return value, jacobian
+                return value, np.zeros((len(value), len(free)))
             if self.jac is not None:
                 return value, take_columns(self._jacobian(self.jac, X, beta), free)[rows]
+            jacobian = np.empty((len(value), len(free)), order="F")
             for position, j in enumerate(free.tolist()):
                 if j not in here.derivatives:
                     here.derivatives[j] = self._derivative(X, beta, j, here.value)

@@ -135,6 +135,12 @@ class DataModel(Model):
         }
         if self.dataset.instruments:
             stand_ins |= {j: [] for j in self.dataset.instruments.endogenous.tolist()}
+        # With a dummy for every level the first says nothing new, nor does a second set of them.
+        seen = set()
+        for term in (t for t in terms if t.coding and len(t.coding[0]) == len(t.positions)):
+            spare = term.positions[: None if term.aliases[-1] in seen else 1]
+            stand_ins |= {j: [] for j in spare.tolist()}
+            seen.add(term.aliases[-1])
         # An offset has no coefficient for a far row to move, and a row's number is no variable.
         numbers = [len(self.dataset.columns)] * bool(self.dataset.series)
         stand_ins |= {j: [] for j in (*self.dataset.offsets, *numbers)}

@@ -371,7 +371,7 @@ class PenalizedModel(DataModel):
             effects = f" and {whole.g.absorbed_df} absorbed effects" * bool(self.g.absorbed_df)
             raise ValueError(f"Too few rows: {n} are left for {terms.size} parameters{effects}.")
         parameters = whole.g.parameters(data.columns)
-        estimated = [p.column for j, p in enumerate(parameters) if j not in whole.terms.fixed]
+        estimated = {p.column for j, p in enumerate(parameters) if j not in whole.terms.fixed}
         for block in self.g.linear_blocks() if n > terms.size else []:
             own = np.array([j for j in range(len(data.columns))[block] if j in estimated], int)
             assembly.refuse_collinear(take_columns(data.X, own), [data.columns[j] for j in own])
