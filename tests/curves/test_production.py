@@ -4,8 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import optimize, stats
 
 from modalnls import ConvergenceWarning, PenalizedCQR, PenalizedModalNLS, PenalizedNLS, load
+from tests import reference
 
 WRITTEN = "y ~ a - v / rho * log(d * K**-rho + (1 - d) * L**-rho)"
 
@@ -66,6 +68,23 @@ def test_ces_in_any_units_of_output(firms):
     for formula in ("I(y + log({})) ~ log_ces(K, L)", "I(exp(y) * {}) ~ ces(K, L)"):
         fits = (PenalizedModalNLS.from_formula(formula.format(u), firms).fit() for u in (1, 0.01))
         assert_allclose(*(result.params[1:] for result in fits), rtol=1e-5)
+
+
+def test_a_barely_identified_ces_has_its_true_limits():
+    states = reference.load("Equipment")
+    y, K, L = np.log(states.valueadded.to_numpy()), *states[["capital", "labor"]].to_numpy().T
+    model = PenalizedNLS.from_formula("log(valueadded) ~ log_ces(capital, labor)", states)
+    result = model.fit(cov_type="nonrobust")
+
+    def residuals(others, a):
+        v, rho, logit = others
+        return y - a + v / rho * np.log((np.exp(logit) * K**-rho + L**-rho) / (1 + np.exp(logit)))
+
+    for limit in result.conf_int().loc["a"]:
+        starts = [1, 2, -4], [1, -2, 2]
+        least = min(optimize.least_squares(residuals, s, args=(limit,)).cost for s in starts)
+        tau = np.sqrt(2 * (least - result.objective)) / result.scale
+        assert_allclose(tau, stats.t.ppf(0.975, 21), rtol=1e-3)
 
 
 def test_a_dropped_or_fixed_rho_is_cobb_douglas(firms):

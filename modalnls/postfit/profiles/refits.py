@@ -177,18 +177,18 @@ class Refits:
 
 
 def _predicted(j: int, value: float, near: Point, other: Point) -> list[Floats]:
-    """List starts: Hermite's cubic between two points, or else the tangent at the one."""
+    """List starts: the tangent at the near point, and Hermite's cubic if there is another."""
     step, gap = value - near.beta[j], other.beta[j] - near.beta[j]
     straight = near.beta + near.tangent * step
     if gap:
         bend = (other.beta - near.beta - near.tangent * gap) / gap
         turn = other.tangent - near.tangent - 2 * bend
-        return [straight + step * step / gap * (bend + turn * (step / gap - 1))]
-    # A parameter that changes by more than its size often follows a tangent in its logarithm.
+        # The other point may lie in another valley, where the cubic would stay.
+        return [straight + step * step / gap * (bend + turn * (step / gap - 1)), straight]
+    # Where the tangent crosses zero, a parameter often follows a tangent in its logarithm.
     shares = near.tangent * step / near.beta
-    if not (
-        far := np.isfinite(shares) & (np.abs(shares) > 1) & (np.arange(len(shares)) != j)
-    ).any():
+    far = np.isfinite(shares) & (shares < -1) & (np.arange(len(shares)) != j)
+    if not far.any():
         return [straight]
     return [straight, np.where(far, near.beta * np.exp(shares), straight)]
 
