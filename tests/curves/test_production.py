@@ -88,7 +88,12 @@ def test_a_barely_identified_ces_has_its_true_limits():
 
 
 def test_a_dropped_or_fixed_rho_is_cobb_douglas(firms):
-    firms["y"] = np.log(firms.K**0.3 * firms.L**0.6) + 0.1 * np.sin(7 * np.arange(80))
+    # The errors have no part along rho's slope at zero, so chance cannot select it.
+    slope, errors = np.log(firms.K / firms.L) ** 2, 0.1 * np.sin(7 * np.arange(80))
+    linear = np.c_[np.ones(80), np.log(firms[["K", "L"]])]
+    slope -= linear @ np.linalg.lstsq(linear, slope, rcond=None)[0]
+    errors = errors - slope * (slope @ errors) / (slope @ slope)
+    firms["y"] = np.log(firms.K**0.3 * firms.L**0.6) + errors
     a, k, labour = PenalizedNLS.from_formula("y ~ log(K) + log(L)", firms).fit(None).params
     for options in ({"penalized": ["rho"]}, {"fixed": {"rho": 0}}):
         result = PenalizedNLS.from_formula("y ~ log_ces(K, L)", firms, **options).fit()
